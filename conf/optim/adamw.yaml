@@ -1,0 +1,10 @@
+name: adamw
+lr: 1.0e-3
+backbone_lr_factor: 0.2
+weight_decay: 0.05
+bias_lr_factor: 1.0
+decay_biases: false
+warmup_steps: 50
+schedule: cosine
+milestones: []
+gamma: 0.1

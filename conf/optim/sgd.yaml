@@ -1,0 +1,11 @@
+name: sgd
+lr: 0.005
+momentum: 0.9
+backbone_lr_factor: 1.0
+weight_decay: 5.0e-4
+bias_lr_factor: 1.0
+decay_biases: true
+warmup_steps: 100
+schedule: cosine
+milestones: []
+gamma: 0.1

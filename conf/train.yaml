@@ -1,0 +1,28 @@
+defaults:
+  - data: default
+  - data/augment: standard
+  - model: resnet18_lite
+  - optim: adamw
+  - trainer: default
+  - _self_
+  - experiment: null
+
+seed: 0
+ckpt_path: null
+weights: null
+runs_dir: runs
+run_dir: null
+
+checkpoint:
+  every_n_steps: null
+  every_minutes: 5
+  monitor: AP
+
+ema:
+  decay: null
+
+early_stopping:
+  patience: null
+
+validation:
+  loss: false

@@ -1,0 +1,15 @@
+accelerator: auto
+devices: 1
+num_nodes: 1
+strategy: auto
+precision: 32-true
+max_epochs: auto
+max_steps: null
+max_time: null
+accumulate_grad_batches: 1
+gradient_clip_val: 10.0
+check_val_every_n_epoch: 1
+limit_train_batches: null
+limit_val_batches: null
+log_every_n_steps: 10
+fast_dev_run: false

@@ -1,0 +1,1 @@
+"""A Faster R-CNN trainer that runs anywhere and never loses work."""

@@ -1,0 +1,1 @@
+"""One short file per command: config in, parts wired together. Only this layer knows Hydra."""

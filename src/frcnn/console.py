@@ -1,0 +1,44 @@
+"""Terminal output. Users' text stays text: no markup is interpreted and control characters are shown escaped."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len
+from rich.console import Console
+
+terminal = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+# Everything said is also logged here, so that a run can keep it in train.log.
+log = logging.getLogger("frcnn")
+log.setLevel(logging.INFO)
+log.addHandler(logging.NullHandler())
+log.propagate = False
+
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape what would steer a terminal or fail to encode; newlines stay."""
+    return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def say(message: str, style: str | None = None) -> None:
+    text = printable(message)
+    log.info(text)
+    terminal.print(text.encode(terminal.encoding, "backslashreplace").decode(terminal.encoding), style=style)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}", style="yellow")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
+    lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def aligned(line: list[str]) -> str:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        return "  ".join([line[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True))])
+
+    return "\n".join(map(aligned, lines))

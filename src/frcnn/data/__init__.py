@@ -1,0 +1,1 @@
+"""From annotation files to batches: formats, catalog, checks, transforms, sampler and DataModule."""

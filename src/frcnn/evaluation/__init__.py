@@ -1,0 +1,1 @@
+"""The COCO and VOC protocols, error analysis and the report."""

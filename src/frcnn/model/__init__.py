@@ -1,0 +1,1 @@
+"""The detector, in plain PyTorch: no Lightning and no config objects."""

@@ -1,0 +1,1 @@
+"""Tuned tensor functions, each equal to a stock one."""

@@ -1,0 +1,1 @@
+"""Training on Lightning: the module, optimiser, devices, run folders, checkpoints and progress."""
