@@ -1,0 +1,44 @@
+"""Nested config dicts, addressed by dotted keys as on the command line."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+Config = dict[str, Any]
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
+    flat: Config = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def lookup(config: Mapping[str, Any], key: str) -> Any:
+    """The value or section at a dotted key; None if there is none."""
+    found: Any = config
+    for part in key.split("."):
+        found = found.get(part) if isinstance(found, Mapping) else None
+    return found
+
+
+def updated(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A copy of `config` with the dotted keys of `changes` set."""
+    config = copy.deepcopy(config)
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        section = config
+        for part in sections:
+            if not isinstance(section.get(part), dict):
+                section[part] = {}
+            section = section[part]
+        section[name] = copy.deepcopy(value)
+    return config
+
+
+def within(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of `sections` or lies below one."""
+    return any(key == section or key.startswith(f"{section}.") for section in sections)

@@ -1,0 +1,67 @@
+"""Commands that we print for the user to paste."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+
+_PLAIN = re.compile(r"[A-Za-z0-9_./+@%:-]+")
+
+
+def command(*words: str, **overrides: object) -> str:
+    """`command("eval", ckpt_path=file)` is `frcnn eval ckpt_path=...`, quoted for both the shell and Hydra."""
+    return join(*_program(), *words, *(override(key, value) for key, value in overrides.items()))
+
+
+def join(*words: str) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def override(key: str, value: object) -> str:
+    """KEY=VALUE as Hydra's grammar wants it."""
+    return f"{key}={_literal(value)}"
+
+
+def quoted(text: str) -> str:
+    """A string in Hydra's grammar, where backslashes are special only before a quote."""
+    mark = "'" if '"' in text else '"'
+    escaped = re.sub(rf"(\\*)({mark}|\Z)", lambda found: found[1] * 2 + (found[2] and "\\" + mark), text)
+    return mark + escaped + mark
+
+
+def uninterpolated(text: str) -> str:
+    """Keep OmegaConf from reading `${` as the start of an interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", text)
+
+
+def short_path(path: Path) -> str:
+    """Relative to the working directory when it lies inside it."""
+    path = path.absolute()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _literal(value: object) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    text = short_path(value) if isinstance(value, Path) else str(value)
+    return text if _PLAIN.fullmatch(text) else quoted(uninterpolated(text))
+
+
+def _program() -> list[str]:
+    """`frcnn` if the shell would find this installation by that name; `make train` activates no environment."""
+    installed = shutil.which("frcnn", path=sysconfig.get_path("scripts"))
+    if installed is None:
+        return [sys.executable, "-m", "frcnn"]
+    on_path = shutil.which("frcnn")
+    return ["frcnn"] if on_path and Path(on_path).samefile(installed) else [short_path(Path(installed))]

@@ -1,0 +1,75 @@
+import contextlib
+import io
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from frcnn import cli
+
+REPOSITORY = Path(__file__).parents[1]
+
+
+class Outcome(NamedTuple):
+    status: int
+    output: str  # stdout and stderr together
+
+
+def run_frcnn(*arguments):
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        try:
+            status = cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code or 0
+    return Outcome(status, output.getvalue())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_machine(tmp_path_factory):
+    """No test reaches the network or the user's cache."""
+    from matplotlib import get_cachedir
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MPLCONFIGDIR", get_cachedir())  # or every new process scans the fonts again
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public datasets that FRCNN_TEST_DATA names, or shared/data beside the repository."""
+    folder = Path(os.environ.get("FRCNN_TEST_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the public datasets: set FRCNN_TEST_DATA to their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A tiny COCO dataset, shared by all tests: copy it before changing it."""
+    from frcnn.data.demo import write_shapes
+
+    folder = tmp_path_factory.mktemp("shapes")
+    write_shapes(folder, counts={"train": 8, "val": 4})
+    return folder
+
+
+@pytest.fixture
+def frcnn_cli(tmp_path, monkeypatch):
+    """Runs `frcnn ARGUMENTS...` in this process, with tmp_path as the working directory."""
+    monkeypatch.chdir(tmp_path)
+    return run_frcnn
+
+
+@pytest.fixture(scope="session")
+def trained_run(shapes, tmp_path_factory):
+    """The folder of a finished `experiment=smoke` run on `shapes`, shared by all tests: copy it before changing it."""
+    folder = tmp_path_factory.mktemp("runs") / "smoke"
+    status, output = run_frcnn(
+        "train", "experiment=smoke", "trainer.accelerator=cpu", f"data.root={shapes}", f"run_dir={folder}"
+    )
+    assert status == 0, output
+    return folder
