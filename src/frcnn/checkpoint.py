@@ -1,0 +1,114 @@
+"""Reading and writing checkpoint files: Lightning's format, with our own facts under the key "frcnn"."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from frcnn import console
+from frcnn.durable import replacing
+from frcnn.errors import UserError
+
+FORMAT_VERSION = 1
+WEIGHTS_PREFIX = "model."
+LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+
+Checkpoint = dict[str, Any]
+
+
+class DamagedCheckpoint(UserError):
+    """The file is cut short, corrupt, or was never written by PyTorch."""
+
+
+def read_tensor_file(path: Path) -> Any:
+    """Load any PyTorch file onto the CPU without running code from it."""
+    try:
+        file = Path(path).open("rb")  # noqa: SIM115 (failing to open and failing to parse are told apart)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.\nGive the path of a checkpoint file.") from None
+    with file, warnings.catch_warnings(action="ignore"):
+        try:
+            _verify_checksums(file)
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged file can make the unpickler raise nearly anything
+            if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL ([\w.]+)", str(error))):
+                raise UserError(
+                    f"{path} is refused: it holds a Python object ({needed[1]}), and loading that could run code.\n"
+                    "Only files that load with weights_only=True are read. Save it again with tensors and plain values."
+                ) from None
+            raise DamagedCheckpoint(
+                f"{path} is damaged or is not a checkpoint.\nCopy or download it again, or use another checkpoint."
+            ) from None
+
+
+def _verify_checksums(file: BinaryIO) -> None:
+    """PyTorch writes a checksum for each tensor but would load flipped bits without a word."""
+    if file.read(2) == b"PK":
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+                raise zipfile.BadZipFile(name)
+    file.seek(0)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    checkpoint = read_tensor_file(path)
+    facts = checkpoint.get("frcnn") if isinstance(checkpoint, dict) else None
+    if not isinstance(facts, dict):
+        if isinstance(checkpoint, dict) and {"model", "pooling_mode"} <= checkpoint.keys():
+            raise UserError(
+                f"{path} was written by faster-rcnn.pytorch.\n"
+                "Convert it first: frcnn import source=FILE.pth out=FILE.ckpt"
+            )
+        raise UserError(
+            f"{path} is a PyTorch file, but not a checkpoint of frcnn.\n"
+            "To start a run from a torchvision state dict, pass it as weights=FILE."
+        )
+    if facts.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has checkpoint format {facts.get('format_version')!r}; this frcnn reads format {FORMAT_VERSION}.\n"
+            "Install the version of frcnn that wrote it, or a newer one."
+        )
+    parts = {**facts, "state_dict": checkpoint.get("state_dict")}
+    for name, kind in {"state_dict": dict, "config": dict, "classes": list, "class_ids": list}.items():
+        if not isinstance(parts.get(name), kind):
+            raise DamagedCheckpoint(f"{path} is incomplete: it has no {name}.\nUse another checkpoint.")
+    return checkpoint
+
+
+def read_newest(last: Path) -> tuple[Path, Checkpoint]:
+    """Read a run's last.ckpt or, with a notice, the save before it if that one is damaged."""
+    try:
+        return last, read_checkpoint(last)
+    except DamagedCheckpoint as damage:
+        previous = last.with_name(PREVIOUS)
+        try:
+            checkpoint = read_checkpoint(previous)
+        except UserError:
+            best = last.with_name(BEST)
+            remedy = f"Go on from {best} by passing it as ckpt_path." if best.exists() else "Start a new run."
+            raise DamagedCheckpoint(f"{last} is damaged, and no earlier save can be read.\n{remedy}") from damage
+        console.warn(f"{last} is damaged; falling back to the save before it (step {checkpoint['global_step']}).")
+        return previous, checkpoint
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path, *, keep_old_as: Path | None = None) -> None:
+    with replacing(Path(path), keep_old_as=keep_old_as) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            # A failed write resurfaces as a complaint about the archive's length.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def model_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The weights to predict with (the average, in a run with EMA), under the detector's own names."""
+    return {name.removeprefix(WEIGHTS_PREFIX): weight for name, weight in checkpoint["state_dict"].items()}
