@@ -1,0 +1,119 @@
+"""Labelled boxes on a picture, legible at any size and in any script for which the machine has a font."""
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from frcnn import console
+
+_PALETTE = (
+    *("#2f7ed8", "#ff8c1a", "#1faa59", "#e6194b", "#9a5cd0", "#17becf", "#f5d327", "#f032e6", "#9a6324", "#a6e22e"),
+    *("#003f88", "#ffb3a7", "#006d5b", "#800020", "#d4b9ff", "#9fe7f5", "#7a7a00", "#ff69b4", "#555555", "#aaffc3"),
+)
+_SMALLEST_FONT = 11  # pixels
+_LABEL_SHARE = 0.12  # of the picture: in a crowded one, labels shrink so as to cover no more
+_LONGEST_NAME = 40
+
+
+def class_colour(label: int) -> str:
+    return _PALETTE[label % len(_PALETTE)]
+
+
+def draw_boxes(
+    image: Image.Image,
+    boxes: Any,
+    names: Sequence[str],
+    scores: Any = None,
+    *,
+    classes: Sequence[str] = (),
+    colours: Sequence[str] | None = None,
+) -> Image.Image:
+    """A copy of `image` with each box (x1, y1, x2, y2; list, array or tensor) and its name; "" draws no label.
+
+    A box has its entry in `colours`, else the colour of its name's place in `classes`, else one that its name gives.
+    """
+    canvas = image.convert("RGB")
+    if not len(names):
+        return canvas
+    if colours is None:
+        places = {name: place for place, name in enumerate(classes)}
+        colours = [class_colour(places.get(name, zlib.crc32(ascii(name).encode()))) for name in names]
+    titles = [_one_line(name) for name in names]
+    texts = titles
+    if scores is not None:
+        texts = [title and f"{title} {float(score):.2f}" for title, score in zip(titles, scores, strict=True)]
+    size = _font_size(canvas, texts)
+    corners = [[float(value) for value in box] for box in boxes]
+    items = list(zip(corners, titles, texts, colours, strict=True))[::-1]  # the first, which is the best, ends on top
+
+    pen = ImageDraw.Draw(canvas)
+    for (x1, y1, x2, y2), _, _, colour in items:
+        pen.rectangle((x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)), outline=colour, width=max(1, round(size / 7)))
+    for (x1, y1, _, _), title, text, colour in items:
+        if text:
+            font = _font(_font_file(title), size)
+            width, height = font.getlength(text) + size / 2, size * 1.3
+            left = max(0.0, min(x1, canvas.width - width))
+            top = y1 - height if y1 >= height else max(0.0, min(y1, canvas.height - height))
+            pen.rectangle((left, top, left + width, top + height), fill=colour)
+            ink = "black" if ImageColor.getcolor(colour, "L") > 130 else "white"  # type: ignore[operator]
+            pen.text((left + size / 4, top + size), text, fill=ink, font=font, anchor="ls")
+    return canvas
+
+
+def _one_line(name: str) -> str:
+    text = console.printable(name).replace("\n", " ")
+    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+
+
+def _font_size(image: Image.Image, texts: Sequence[str]) -> int:
+    area = image.width * image.height
+    letters = max(1, sum(map(len, texts)))
+    return max(_SMALLEST_FONT, round(min(math.sqrt(area) / 40, math.sqrt(_LABEL_SHARE * area / letters))))
+
+
+@functools.lru_cache(maxsize=64)
+def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
+
+
+@functools.cache
+def _font_file(text: str) -> str:
+    """The font that matplotlib ships or, where that lacks some letters, an installed one that has them."""
+    import matplotlib
+
+    shipped = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    if text.isascii() or _has_letters(shipped, text):
+        return shipped
+    for file in _installed_fonts():
+        if _has_letters(file, text + "0."):
+            return file
+    console.warn(f"no installed font has all the letters of '{text}'. Install one, such as Noto Sans, to draw them.")
+    return shipped
+
+
+@functools.cache
+def _installed_fonts() -> list[str]:
+    """Plain sans-serif faces first."""
+    from matplotlib import font_manager
+
+    def oddness(file: str) -> tuple[int, str]:
+        name = Path(file).name.lower()
+        return sum(word in name for word in ("serif", "bold", "italic", "oblique", "thin", "light", "mono")), file
+
+    return sorted(font_manager.findSystemFonts(), key=oddness)
+
+
+def _has_letters(file: str, text: str) -> bool:
+    from matplotlib.ft2font import FT2Font
+
+    try:
+        face = FT2Font(file)
+        return face.scalable and all(face.get_char_index(ord(letter)) for letter in text)
+    except (OSError, RuntimeError):  # a damaged or bitmap-only font
+        return False
