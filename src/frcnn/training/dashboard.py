@@ -1,0 +1,90 @@
+"""What TensorBoard shows: losses, rate, throughput, scores, a few validation images and the run's settings."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Callback, Trainer
+from PIL import Image
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from frcnn import console, dotted
+from frcnn.data.drawing import draw_boxes
+from frcnn.data.images import read_image
+from frcnn.training.module import DetectorModule
+from frcnn.training.pace import Pace
+from frcnn.training.resources import peak_memory
+from frcnn.training.validation import Scored, Scoring
+
+_PICTURES = 4
+_PICTURE_SIDE = 512
+_HPARAM_SECTIONS = ("seed", "weights", "model", "optim", "data", "trainer", "ema", "early_stopping")
+
+
+class Dashboard(Callback):
+    """Writes events itself: a Lightning logger counts steps in its own way, and cannot drop those after a crash."""
+
+    def __init__(self, module: DetectorModule, folder: Path, *, pace: Pace, scoring: Scoring | None) -> None:
+        self._module, self._folder, self._pace, self._scoring = module, folder, pace, scoring
+        self._writer: Any = None
+
+    def on_train_start(self, trainer: Trainer, _: Any) -> None:
+        # Steps that were logged after the last save are about to be done again, so TensorBoard is told to drop them.
+        purge_step = trainer.global_step + 1 if trainer.ckpt_path else None
+        self._writer = SummaryWriter(str(self._folder), purge_step=purge_step, flush_secs=10)
+        settings = {
+            key: value if isinstance(value, int | float) else console.printable(str(value))
+            for key, value in dotted.flatten(self._module.config).items()
+            if dotted.within(key, *_HPARAM_SECTIONS)
+        }
+        figures = ["val/AP", "val/AP50", f"val/{self._module.config['checkpoint']['monitor']}", "train/loss"]
+        # `add_hparams` would make a second run, apart from the curves.
+        for summary in hparams(settings, dict.fromkeys(figures)):
+            self._writer.file_writer.add_summary(summary)
+
+    def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        latest, step = self._module.latest, trainer.global_step
+        if batch is None or latest is None or not self._module.between_steps:
+            return
+        if step == 1 or trainer.should_stop or step % max(1, trainer.log_every_n_steps) == 0:
+            self._add("train", {"loss": sum(latest.losses.values()), **latest.losses, "lr": latest.rate})
+            memory = peak_memory(self._module.device)
+            speed = {"images_per_second": self._pace.images_per_second, "data_wait_share": self._pace.waiting_share}
+            self._add("throughput", speed | {"peak_memory_gb": memory and memory / 2**30})
+
+    def on_validation_end(self, trainer: Trainer, _: Any) -> None:
+        assert self._scoring is not None and self._scoring.latest is not None
+        scored, entry = self._scoring.latest, self._module.history.entries[-1]
+        self._add("val", {name: value for name, value in entry.items() if name not in ("epoch", "step", "loss")})
+        self._add("val_AP_by_class", {name: row["AP"] for name, row in scored.metrics["per_class"].items()})
+        images = len(self._scoring.catalog)
+        for number, index in enumerate(np.linspace(0, images - 1, min(images, _PICTURES), dtype=int).tolist()):
+            picture = np.asarray(self._picture(index, scored))
+            self._writer.add_image(f"val_images/{number}", picture, trainer.global_step, dataformats="HWC")
+
+    def on_save_checkpoint(self, *_: Any) -> None:
+        """A kill must not leave a gap in the curves before the step that the run resumes from."""
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _add(self, section: str, values: dict[str, float | None]) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self._writer.add_scalar(f"{section}/{console.printable(name)}", value, self._module.global_step)
+
+    def _picture(self, index: int, scored: Scored) -> Image.Image:
+        assert self._scoring is not None
+        catalog, results = self._scoring.catalog, scored.results
+        height, width = catalog.sizes[index].tolist()
+        scale = min(_PICTURE_SIDE / max(height, width), 4)
+        size = (max(1, round(height * scale)), max(1, round(width * scale)))
+        pixels = read_image(catalog.path(index), at_least=size).permute(1, 2, 0).numpy()
+        found = results.select((results.images == index) & (results.scores >= scored.threshold))
+        names = [catalog.classes[label] for label in found.labels]
+        picture = Image.fromarray(pixels).resize(size[::-1])
+        return draw_boxes(picture, found.boxes * scale, names, found.scores, classes=catalog.classes)

@@ -1,0 +1,111 @@
+"""One run of training, from a checked config to the files in its folder."""
+
+import logging
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from frcnn import console
+from frcnn.data.datamodule import DetectionData
+from frcnn.data.dataset import Dataset
+from frcnn.dotted import Config
+from frcnn.inference.building import build_model, build_resize, start_from_weights
+from frcnn.training.course import Course
+from frcnn.training.dashboard import Dashboard
+from frcnn.training.faults import explained_faults
+from frcnn.training.module import DetectorModule
+from frcnn.training.pace import Pace
+from frcnn.training.progress import Progress
+from frcnn.training.resources import share_cores
+from frcnn.training.resuming import RunState
+from frcnn.training.saving import CheckpointFiles, Saving
+from frcnn.training.settings import check_validation, effective_config, trainer_arguments
+from frcnn.training.stopping import TIME_LIMIT, Stopped, StopRequests
+from frcnn.training.validation import Scoring
+
+
+def fit(
+    *, config: Config, requested: Config, run_dir: Path, dataset: Dataset, resume_from: Path | None, resume_command: str
+) -> float | None:
+    """Train, and return the best monitored figure. After a signal N, save and raise SystemExit(128 + N)."""
+    train = dataset.splits["train"]
+    facts = {
+        "config": config,
+        "requested": requested,
+        "classes": list(train.classes),
+        "class_ids": list(train.class_ids),
+        "data_fingerprint": {name: split.fingerprint() for name, split in dataset.splits.items()},
+    }
+    config = effective_config(config)
+    stops = StopRequests(config["trainer"]["max_time"])
+    with _quiet_libraries(), explained_faults(config, run_dir), ExitStack() as cleanup:
+        cleanup.callback(stops.release)
+        module = _build_module(config, dataset, is_new=resume_from is None)
+        cleanup.callback(module.data.close)
+        state = RunState(module, facts)
+        scoring = None if module.data.val is None else Scoring(module, module.data.val)
+        saving = Saving(module, run_dir, state=state, stops=stops, scoring=scoring)
+        trainer = Trainer(
+            **trainer_arguments(config, validates=scoring is not None),
+            default_root_dir=run_dir,
+            plugins=[CheckpointFiles(state.prepare)],
+            callbacks=[Course(module), stops, state, *([scoring] if scoring else []), saving],
+        )
+        if trainer.is_global_zero:
+            trainer.callbacks[-1:-1] = _displays(module, run_dir, scoring, cleanup)  # type: ignore[attr-defined]
+        reason = None
+        try:
+            trainer.fit(module, datamodule=module.data, ckpt_path=resume_from and resume_from.absolute())
+        except Stopped as stop:
+            reason = stop.reason
+
+    if reason is not None:
+        cause = "trainer.max_time" if reason == TIME_LIMIT else signal.Signals(reason).name
+        where = f"Stopped by {cause} at epoch {module.data.batches.cursor.epoch + 1}, step {trainer.global_step}"
+        saves = config["trainer"].get("enable_checkpointing", True)
+        console.say(f"{where}, and saved. To resume:\n  {resume_command}" if saves else f"{where}.")
+    if number := reason or stops.signal:
+        raise SystemExit(128 + number)
+    return saving.best.entry.get(config["checkpoint"]["monitor"]) if saving.best else None
+
+
+def _build_module(config: Config, dataset: Dataset, *, is_new: bool) -> DetectorModule:
+    data = DetectionData(config, dataset.splits, resize=build_resize(config["model"]), workers=share_cores(config))
+    check_validation(config, data.val, epoch_batches=len(data.batches))
+    weights = config["weights"] if is_new else None
+    torch.manual_seed(config["seed"])
+    model = build_model(config["model"], len(data.train.classes), load_pretrained=is_new and not weights)
+    if weights:
+        start_from_weights(model, weights, config["model"], data.train.classes)
+    return DetectorModule(model, data, config)
+
+
+def _displays(module: DetectorModule, run_dir: Path, scoring: Scoring | None, cleanup: ExitStack) -> list[Callback]:
+    settings, pace = module.config["trainer"], Pace(module)
+    bar = console.terminal.is_interactive and settings.get("enable_progress_bar", True)
+    displays: list[Any] = [Progress(module, pace, bar=bar)]
+    if settings.get("logger", True):
+        displays.append(Dashboard(module, run_dir / "tensorboard", pace=pace, scoring=scoring))
+    for display in displays:
+        cleanup.callback(display.close)
+    return [pace, *displays]
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Lightning's notices and tips are about choices that we make, or explain, ourselves."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    with warnings.catch_warnings(), ExitStack() as restore:
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        warnings.filterwarnings("ignore", message="This DataLoader will create")
+        warnings.filterwarnings("ignore", message=".*use of fork", category=DeprecationWarning)
+        for logger in loggers:
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

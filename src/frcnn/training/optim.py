@@ -1,0 +1,76 @@
+"""The optimiser and its learning rate. Both follow the config alone: a checkpoint gives them nothing but momentum."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
+
+from frcnn.dotted import Config
+
+
+def build_optimizer(model: nn.Module, optim: Config, *, fused: bool) -> Optimizer:
+    members = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            factor = optim["backbone_lr_factor"] if name.startswith("backbone.body.") else 1.0
+            factor *= optim["bias_lr_factor"] if name.endswith("bias") else 1.0
+            decay = optim["weight_decay"] if parameter.ndim > 1 or optim["decay_biases"] else 0.0
+            members[factor, decay].append((name, parameter))
+    groups = [
+        {"params": named, "lr_factor": factor, "weight_decay": decay} for (factor, decay), named in members.items()
+    ]
+    optimizer: Optimizer
+    if optim["name"] == "sgd":
+        optimizer = SGD(groups, lr=optim["lr"], momentum=optim["momentum"], fused=fused or None)
+    else:
+        optimizer = AdamW(groups, lr=optim["lr"], fused=fused or None)
+    optimizer.register_load_state_dict_pre_hook(_match_state_by_name)
+    return optimizer
+
+
+def learning_rate(optim: Config, *, step: int, epochs_done: float, share_done: float) -> float:
+    """A linear warm-up over the first steps, times a cosine over the whole run or a drop after each milestone epoch."""
+    warm_up = min(1.0, (step + 1) / max(1, optim["warmup_steps"]))
+    if optim["schedule"] == "cosine":
+        decay = (1 + math.cos(math.pi * share_done)) / 2
+    else:
+        decay = optim["gamma"] ** sum(epochs_done >= milestone for milestone in optim["milestones"])
+    return optim["lr"] * warm_up * decay
+
+
+def set_rate(optimizer: Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["lr_factor"]
+
+
+def clip_gradient_norm(parameters: list[nn.Parameter], limit: float) -> None:
+    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    # On a CPU, looking at the norm is free and mostly saves a pass over all gradients. On a GPU it would be a wait.
+    if not norm.is_cpu or norm > limit:
+        nn.utils.clip_grads_with_norm_(parameters, limit, norm)
+
+
+def _match_state_by_name(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Keep this optimiser's groups and settings, and give each of its parameters the state saved under its name."""
+    by_name = {
+        name: saved["state"].get(index)
+        for group in saved["param_groups"]
+        for name, index in zip(group["param_names"], group["params"], strict=True)
+    }
+    named = [
+        pair for group in optimizer.param_groups for pair in zip(group["param_names"], group["params"], strict=True)
+    ]
+    state = {}
+    for index, (name, parameter) in enumerate(named):
+        if found := by_name.get(name):
+            # Fused kernels walk raw memory, so the state must be laid out like its parameter on this device.
+            state[index] = {
+                key: value if key == "step" else torch.empty_like(parameter).copy_(value)
+                for key, value in found.items()
+            }
+        elif saved["state"] and isinstance(optimizer, SGD):  # fused SGD needs momentum for all parameters or none
+            state[index] = {"momentum_buffer": torch.zeros_like(parameter)}
+    return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
