@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from frcnn.ops.rows import FeatureTable
+
 Size = tuple[int, int]  # height, width
 
 
@@ -18,3 +20,10 @@ class Detections(NamedTuple):
     scores: Tensor  # (D,)
     labels: Tensor  # (D,)
     features: Tensor  # (D, F) the box head's vector for each box
+
+
+class Features(NamedTuple):
+    levels: list[Tensor]  # (N, C, H, W) each, finest first
+    table: FeatureTable | None  # the same cells as rows, for the tuned operators
+    sizes: list[Size]  # of each image before padding
+    canvas: Size  # of all images after padding

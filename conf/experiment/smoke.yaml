@@ -1,0 +1,15 @@
+# @package _global_
+# A few seconds that try every part of a run, without the network. It learns nothing useful.
+model:
+  pretrained: false
+  min_size: 64
+  max_size: 96
+  strides: [8]
+  anchor_sizes: [[16], [32]]
+  fpn: {channels: 16}
+  rpn: {samples: 32, train_before_nms: 50, train_proposals: 50, test_before_nms: 30, test_proposals: 20}
+  roi: {width: 32, samples: 16}
+optim:
+  warmup_steps: 2
+trainer:
+  max_epochs: 2

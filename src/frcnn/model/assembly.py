@@ -1,0 +1,124 @@
+"""Puts a detector together from its settings, the plain dict that docs/models.md describes."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+from torchvision.ops import FeaturePyramidNetwork
+
+from frcnn.errors import UserError
+from frcnn.model import bodies, box_heads
+from frcnn.model.anchors import Anchors
+from frcnn.model.backbone import Backbone
+from frcnn.model.boxes import BoxCoder
+from frcnn.model.detector import FasterRCNN, Preprocess
+from frcnn.model.imagenet import load_imagenet
+from frcnn.model.matching import Matcher, Sampler
+from frcnn.model.pooling import Pooler
+from frcnn.model.roi_heads import BoxLoss, BoxPredictor, RoIHeads
+from frcnn.model.rpn import RPN, ProposalCounts, RPNHead
+
+Settings = Mapping[str, Any]
+
+
+def assemble(settings: Settings, num_classes: int, *, load_pretrained: bool) -> FasterRCNN:
+    _check_levels(settings)
+    name, pretrained, strides = settings["backbone"], settings["pretrained"], settings["strides"]
+    mean, std = bodies.normalisation(name)
+    # Random layers and statistics must not be frozen, or they would never learn.
+    frozen_norm = bool(pretrained) and settings["frozen_norm"]
+    is_stock = bodies.architecture(name) in bodies.TORCHVISION_NETWORKS
+    network = bodies.torchvision_network(name, frozen_norm=frozen_norm) if is_stock else bodies.timm_network(name)
+    if pretrained and load_pretrained:
+        load_imagenet(network, name, None if pretrained is True else pretrained)
+    body = (
+        bodies.torchvision_body(network, strides)
+        if is_stock
+        else bodies.TimmBody(network, strides, frozen_norm=frozen_norm)
+    )
+    body.freeze(settings["frozen_stages"] if pretrained else 0)
+
+    fpn, channels = None, body.channels[0]
+    if settings["fpn"]:
+        channels = settings["fpn"]["channels"]
+        fpn = FeaturePyramidNetwork(
+            body.channels, channels, norm_layer=nn.BatchNorm2d if settings["fpn"]["norm"] else None
+        )
+    return FasterRCNN(
+        preprocess=Preprocess(mean=mean, std=std, multiple=max(32, *strides)),
+        backbone=Backbone(body=body, fpn=fpn, tuned=settings["tuned"]),
+        rpn=_rpn(settings, channels),
+        roi_heads=_roi_heads(settings, network, channels, num_classes),
+        tuned=settings["tuned"],
+    )
+
+
+def _rpn(settings: Settings, channels: int) -> RPN:
+    rpn = settings["rpn"]
+    anchors = Anchors.of(settings["anchor_sizes"], settings["anchor_ratios"])
+    hidden = rpn["channels"] or channels
+    return RPN(
+        head=RPNHead(in_channels=channels, channels=hidden, convs=rpn["convs"], anchors_per_cell=anchors.per_cell),
+        anchors=anchors,
+        coder=BoxCoder(),
+        matcher=Matcher(background_iou=rpn["background_iou"], object_iou=rpn["object_iou"], keep_best=True),
+        sampler=Sampler(count=rpn["samples"], object_fraction=rpn["object_fraction"]),
+        train_counts=ProposalCounts(rpn["train_before_nms"], rpn["train_proposals"]),
+        # An image cannot have more detections of a class than proposals, so a raised cap raises these too.
+        test_counts=ProposalCounts(*(_with_room(rpn[key], settings) for key in ("test_before_nms", "test_proposals"))),
+        nms_iou=rpn["nms_iou"],
+        score_floor=rpn["score_floor"],
+        tuned=settings["tuned"],
+    )
+
+
+def _with_room(proposals: int, settings: Settings) -> int:
+    return max(proposals, proposals * settings["max_detections"] // 100)
+
+
+def _roi_heads(settings: Settings, network: nn.Module, channels: int, num_classes: int) -> RoIHeads:
+    roi = settings["roi"]
+    if roi["head"] == "backbone":
+        head, features = box_heads.backbone_head(network, [] if settings["fpn"] else settings["strides"], roi["size"])
+    else:
+        make_head = box_heads.conv_head if roi["head"] == "conv" else box_heads.mlp_head
+        head, features = make_head(channels, roi["size"], roi["width"])
+    pooler = Pooler(
+        strides=sorted(set(settings["strides"])),
+        size=roi["size"],
+        sampling_ratio=roi["sampling_ratio"],
+        align=roi["pooling"] == "align",
+    )
+    return RoIHeads(
+        pooler=pooler,
+        box_head=head,
+        box_predictor=BoxPredictor(features=features, num_classes=num_classes, class_agnostic=roi["class_agnostic"]),
+        coder=BoxCoder(shift_weight=10, growth_weight=5),
+        matcher=Matcher(background_iou=roi["object_iou"], object_iou=roi["object_iou"], keep_best=False),
+        sampler=Sampler(count=roi["samples"], object_fraction=roi["object_fraction"]),
+        box_loss=BoxLoss(kind=roi["box_loss"], beta=roi["box_beta"], weight=roi["box_weight"]),
+        score_floor=settings["score_floor"],
+        nms_iou=settings["nms_iou"],
+        max_detections=settings["max_detections"],
+        tuned=settings["tuned"],
+    )
+
+
+def _check_levels(settings: Settings) -> None:
+    strides, sizes = list(settings["strides"]), settings["anchor_sizes"]
+    doubling = all(b == 2 * a for a, b in pairwise(sorted(set(strides)))) and len(set(strides[:-1])) == len(strides) - 1
+    if not strides or not doubling or (len(strides) > 1 and not settings["fpn"]):
+        raise UserError(
+            f"model.strides={strides} cannot be used.\n"
+            "Give one stride without a pyramid, or doubling strides such as [8,16,32] with one."
+        )
+    levels = len(strides) + bool(settings["fpn"])
+    if len(sizes) != levels or not all(
+        isinstance(level, list) and level and len(level) == len(sizes[0]) for level in sizes
+    ):
+        example = ",".join(f"[{32 * 2**level}]" for level in range(levels))
+        raise UserError(
+            f"model.anchor_sizes={sizes} does not fit this model's {levels} feature level(s).\n"
+            f"Give each level a list of equally many sizes, as in 'model.anchor_sizes=[{example}]'."
+        )

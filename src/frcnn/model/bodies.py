@@ -1,0 +1,167 @@
+"""ImageNet networks as a series of stages, of which the first few can be frozen."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import timm
+import torch
+from timm.layers import freeze_batch_norm_2d
+from torch import Tensor, nn
+from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
+
+from frcnn.errors import UserError
+from frcnn.model.layers import run
+
+# These timm names get torchvision's modules, so that state dicts move both ways and the tuned layers apply.
+TORCHVISION_NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "resnet18": models.resnet18,
+    "resnet34": models.resnet34,
+    "resnet50": models.resnet50,
+    "resnet101": models.resnet101,
+    "resnet152": models.resnet152,
+    "vgg16": models.vgg16,
+    "mobilenetv3_large_100": models.mobilenet_v3_large,
+}
+
+
+class Stage(NamedTuple):
+    layers: int  # how many of the body's children it takes
+    stride: int
+    channels: int
+
+
+class Body(nn.Sequential):
+    """A torchvision network's layers under their own names. Returns the outputs of the stages with these strides."""
+
+    def __init__(
+        self, layers: Iterable[tuple[str, nn.Module]], stages: Sequence[Stage], strides: Sequence[int]
+    ) -> None:
+        ends = list(accumulate(stage.layers for stage in stages))
+        outputs = _last_of_each(strides, [stage.stride for stage in stages])
+        super().__init__(OrderedDict(list(layers)[: ends[outputs[-1]]]))
+        self.stages = [nn.Sequential(*list(self)[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        self.outputs, self.channels = outputs, [stages[index].channels for index in outputs]
+
+    def levels(self, x: Tensor, *, tuned: bool) -> list[Tensor]:
+        levels = []
+        for index, stage in enumerate(self.stages[: self.outputs[-1] + 1]):
+            x = run(stage, x, tuned=tuned)
+            if index in self.outputs:
+                levels.append(x)
+        return levels
+
+    def freeze(self, stages: int) -> None:
+        for stage in self.stages[:stages]:
+            stage.requires_grad_(False)
+
+
+class TimmBody(nn.Module):
+    """Any timm network that gives feature maps."""
+
+    def __init__(self, network: nn.Module, strides: Sequence[int], *, frozen_norm: bool) -> None:
+        super().__init__()
+        self.network = freeze_batch_norm_2d(network) if frozen_norm else network
+        self.strides = self.network.feature_info.reduction()
+        self.outputs = _last_of_each(strides, self.strides)
+        self.channels = [self.network.feature_info.channels()[index] for index in self.outputs]
+
+    def levels(self, x: Tensor, *, tuned: bool) -> list[Tensor]:
+        maps = self._maps(x)
+        return [maps[index] for index in self.outputs]
+
+    def freeze(self, stages: int) -> None:
+        """Freeze up to stride 2**stages, and what no output uses, for which DDP would wait in vain."""
+        parameters = list(self.parameters())
+        self.eval()
+        with torch.enable_grad():
+            maps = self._maps(torch.zeros(1, 3, 64, 96, device="cpu"))
+            early = [level for level, stride in zip(maps, self.strides, strict=True) if stride <= 2**stages]
+            used, frozen = _feeding([maps[index] for index in self.outputs], parameters), _feeding(early, parameters)
+        self.train()
+        for parameter, is_used, is_frozen in zip(parameters, used, frozen, strict=True):
+            parameter.requires_grad_(is_used and not is_frozen)
+
+    def _maps(self, x: Tensor) -> list[Tensor]:
+        maps = self.network(x)
+        channels_last = getattr(self.network, "output_fmt", "NCHW") == "NHWC"
+        return [level.permute(0, 3, 1, 2) for level in maps] if channels_last else maps
+
+
+def architecture(name: str) -> str:
+    """`resnet18.a1_in1k` -> `resnet18`"""
+    return name.partition(".")[0]
+
+
+def normalisation(name: str) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and deviation of the pixels, from 0 to 1, that this network's weights expect."""
+    try:
+        settings = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
+    except RuntimeError as error:
+        raise UserError(
+            f"model.backbone={name} is not a network that timm {timm.__version__} knows: {error}\n"
+            "Use a name from `timm.list_pretrained()`, such as resnet50.a1_in1k."
+        ) from error
+    assert settings is not None
+    return settings.mean, settings.std
+
+
+def torchvision_network(name: str, *, frozen_norm: bool) -> nn.Module:
+    options = {"norm_layer": FrozenBatchNorm2d} if frozen_norm and architecture(name) != "vgg16" else {}
+    return TORCHVISION_NETWORKS[architecture(name)](num_classes=1, **options)
+
+
+def timm_network(name: str) -> nn.Module:
+    try:
+        network = timm.create_model(name, features_only=True).eval()
+        with torch.no_grad():
+            network(torch.zeros(1, 3, 64, 96, device="cpu"))
+    except (RuntimeError, AssertionError, AttributeError) as error:
+        raise UserError(
+            f"model.backbone={name} gives no feature maps for images of any size: {error}\n"
+            "Use a convolutional network, such as convnext_tiny, efficientnet_b0 or resnet50d."
+        ) from error
+    return network.train()
+
+
+def torchvision_body(network: nn.Module, strides: Sequence[int]) -> Body:
+    if isinstance(network, models.ResNet):
+        width = network.fc.in_features // 8
+        stages = [Stage(4, 4, 64), *(Stage(1, 4 * 2**index, width * 2**index) for index in range(4))]
+        return Body(network.named_children(), stages, strides)
+    if isinstance(network, models.VGG):  # a stage starts with its max-pool; the last pool is left out
+        stages = [Stage(4, 1, 64), Stage(5, 2, 128), Stage(7, 4, 256), Stage(7, 8, 512), Stage(7, 16, 512)]
+        return Body(network.features.named_children(), stages, strides)
+    assert isinstance(network, models.MobileNetV3)
+    stages = [
+        Stage(2, 2, 16),
+        Stage(2, 4, 24),
+        Stage(3, 8, 40),
+        Stage(6, 16, 112),
+        Stage(1, 32, 160),
+        Stage(3, 32, 960),
+    ]
+    return Body(network.features.named_children(), stages, strides)
+
+
+def _last_of_each(wanted: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The last stage of each wanted stride; a stride that is wanted twice gets its last two."""
+    outputs: list[int] = []
+    for stride in reversed(wanted):
+        earlier = [index for index, has in enumerate(strides[: outputs[0] if outputs else None]) if has == stride]
+        if not earlier:
+            raise UserError(
+                f"model.strides={list(wanted)} does not fit model.backbone, whose stages have strides {list(strides)}.\n"
+                "List some of those, finest first."
+            )
+        outputs.insert(0, earlier[-1])
+    return outputs
+
+
+def _feeding(maps: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[bool]:
+    if not maps:
+        return [False] * len(parameters)
+    grads = torch.autograd.grad([level.sum() for level in maps], parameters, retain_graph=True, allow_unused=True)
+    return [grad is not None for grad in grads]

@@ -1,0 +1,83 @@
+"""Faster R-CNN: features, proposals, then a class and a better box for each proposal."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from frcnn.model.backbone import Backbone
+from frcnn.model.matching import Truth
+from frcnn.model.roi_heads import RoIHeads
+from frcnn.model.rpn import RPN
+from frcnn.model.structures import Detections, Features, Size, Target
+from frcnn.ops.rows import FeatureTable
+
+
+class Preprocess(nn.Module):
+    """Normalises (3, h, w) images of values 0 to 255 and pads them onto one canvas."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, *, mean: Sequence[float], std: Sequence[float], multiple: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean, device="cpu")[:, None, None], persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std, device="cpu")[:, None, None], persistent=False)
+        self.multiple = multiple
+
+    def forward(self, images: Sequence[Tensor]) -> Tensor:
+        height, width = (
+            (max(image.shape[axis] for image in images) + self.multiple - 1) // self.multiple * self.multiple
+            for axis in (1, 2)
+        )
+        padded = [
+            nn.functional.pad(
+                (image.contiguous().to(self.mean.dtype) - self.mean) / self.std,
+                (0, width - image.shape[2], 0, height - image.shape[1]),
+            )
+            for image in images
+        ]
+        return torch.stack(padded).contiguous(memory_format=torch.channels_last)
+
+
+class FasterRCNN(nn.Module):
+    def __init__(
+        self, *, preprocess: Preprocess, backbone: Backbone, rpn: RPN, roi_heads: RoIHeads, tuned: bool
+    ) -> None:
+        super().__init__()
+        self.preprocess, self.backbone, self.rpn, self.roi_heads = preprocess, backbone, rpn, roi_heads
+        self.tuned = tuned
+        # Whether tuned or not: fused optimisers need a restored state to be laid out like its parameter.
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
+        """The four losses. After `eval()` they leave BatchNorm's statistics as they are."""
+        features, truth = self.features(images), Truth.of(targets)
+        proposals, rpn_losses = self.rpn.proposals_and_losses(features, truth)
+        return rpn_losses | self.roi_heads.losses(features, proposals, truth)
+
+    @torch.no_grad()
+    def detections(self, images: Sequence[Tensor], output_sizes: Sequence[Size]) -> list[Detections]:
+        """What each image shows, with boxes scaled to its output size."""
+        with self._evaluating():
+            features = self.features(images)
+            return self.roi_heads.detections(features, self.rpn.proposals(features), output_sizes)
+
+    def features(self, images: Sequence[Tensor]) -> Features:
+        canvas = self.preprocess(images)
+        levels = self.backbone(canvas)
+        sizes = [(image.shape[1], image.shape[2]) for image in images]
+        table = FeatureTable.of(levels) if self.tuned else None
+        return Features(levels, table, sizes, (canvas.shape[2], canvas.shape[3]))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training = self.training
+        try:
+            if was_training:
+                self.eval()
+            yield
+        finally:
+            if was_training:
+                self.train()

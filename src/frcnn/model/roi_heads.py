@@ -1,0 +1,107 @@
+"""The second stage: classify and refine each proposal.
+
+Shapes: N images, R proposals, S sampled proposals, F features, K classes (class 0 is the background).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import batched_nms, generalized_box_iou_loss
+
+from frcnn.model.boxes import BoxCoder, full_precision, has_sides
+from frcnn.model.layers import run
+from frcnn.model.matching import UNUSED, Matcher, Sampler, Truth
+from frcnn.model.pooling import Pooler
+from frcnn.model.rpn import Proposals
+from frcnn.model.structures import Detections, Features, Size
+
+
+class BoxPredictor(nn.Module):
+    def __init__(self, *, features: int, num_classes: int, class_agnostic: bool) -> None:
+        super().__init__()
+        self.cls_score = nn.Linear(features, num_classes + 1)
+        self.bbox_pred = nn.Linear(features, 4 if class_agnostic else 4 * (num_classes + 1))
+
+    def forward(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """(R, F) -> (R, K) logits and (R, K, 4) deltas"""
+        deltas = full_precision(self.bbox_pred(vectors)).reshape(-1, self.bbox_pred.out_features // 4, 4)
+        return full_precision(self.cls_score(vectors)), deltas.expand(-1, self.cls_score.out_features, -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxLoss:
+    kind: str  # "smooth_l1" on the deltas, or "giou" on the boxes
+    beta: float
+    weight: float
+
+    def __call__(self, deltas: Tensor, references: Tensor, goals: Tensor, coder: BoxCoder) -> Tensor:
+        if self.kind == "giou":
+            return self.weight * generalized_box_iou_loss(coder.decode(deltas, references), goals, reduction="none")
+        errors = F.smooth_l1_loss(deltas, coder.encode(goals, references), beta=self.beta, reduction="none")
+        return self.weight * errors.sum(1)
+
+
+class RoIHeads(nn.Module):
+    def __init__(
+        self,
+        *,
+        pooler: Pooler,
+        box_head: nn.Sequential,
+        box_predictor: BoxPredictor,
+        coder: BoxCoder,
+        matcher: Matcher,
+        sampler: Sampler,
+        box_loss: BoxLoss,
+        score_floor: float,
+        nms_iou: float,
+        max_detections: int,
+        tuned: bool,
+    ) -> None:
+        super().__init__()
+        self.pooler, self.box_head, self.box_predictor = pooler, box_head, box_predictor
+        self.coder, self.matcher, self.sampler, self.box_loss = coder, matcher, sampler, box_loss
+        self.score_floor, self.nms_iou, self.max_detections, self.tuned = score_floor, nms_iou, max_detections, tuned
+
+    def losses(self, features: Features, proposals: Proposals, truth: Truth) -> dict[str, Tensor]:
+        # The objects themselves are candidates too, so that there are positives from the first step.
+        candidates = torch.cat([proposals.boxes, truth.boxes], 1)
+        real = torch.cat([proposals.logits > -torch.inf, has_sides(truth.boxes, 1e-3)], 1)
+        drawn, matches = self.sampler(torch.where(real, self.matcher(candidates, truth), UNUSED))
+        images, slots = (matches != UNUSED).nonzero().unbind(1)
+        boxes, matches = candidates[images, drawn[images, slots]], matches[images, slots]
+        is_object, objects = matches >= 0, matches.clamp(min=0)
+        gt_classes = (truth.labels[images, objects] + 1) * is_object
+        gt_boxes = torch.where(is_object[:, None], truth.boxes[images, objects], boxes)
+
+        logits, deltas = self.box_predictor(self._vectors(features, boxes, images))
+        deltas = deltas[torch.arange(len(boxes), device=boxes.device), gt_classes]
+        count = max(1, len(boxes))
+        return {
+            "loss_classifier": F.cross_entropy(logits, gt_classes, reduction="sum") / count,
+            "loss_box_reg": (self.box_loss(deltas, boxes, gt_boxes, self.coder) * is_object).sum() / count,
+        }
+
+    def detections(self, features: Features, proposals: Proposals, output_sizes: Sequence[Size]) -> list[Detections]:
+        return [
+            self._detect(features, proposals.boxes[image][proposals.logits[image] > -torch.inf], image, output_size)
+            for image, output_size in enumerate(output_sizes)
+        ]
+
+    def _detect(self, features: Features, proposals: Tensor, image: int, output_size: Size) -> Detections:
+        vectors = self._vectors(features, proposals, torch.full_like(proposals[:, 0], image, dtype=torch.int64))
+        logits, deltas = self.box_predictor(vectors)
+        scores = logits.softmax(1)[:, 1:]
+        sources, labels = torch.where(scores > self.score_floor)
+        scores, size = scores[sources, labels], features.sizes[image]
+        boxes = self.coder.clip(self.coder.decode(deltas[sources, labels + 1], proposals[sources]), size)
+
+        usable = torch.where(has_sides(boxes, 1e-2))[0]
+        boxes = self.coder.rescale(boxes, size, output_size)
+        kept = usable[batched_nms(boxes[usable], scores[usable], labels[usable], self.nms_iou)[: self.max_detections]]
+        return Detections(boxes[kept], scores[kept], labels[kept], full_precision(vectors[sources[kept]]))
+
+    def _vectors(self, features: Features, boxes: Tensor, images: Tensor) -> Tensor:
+        return run(self.box_head, self.pooler(features, boxes, images), tuned=self.tuned)

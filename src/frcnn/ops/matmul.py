@@ -1,0 +1,49 @@
+"""Matrix products on the CPU through whichever of PyTorch's two libraries suits the instruction set."""
+
+import torch
+from torch import Tensor
+
+_INSTRUCTION_SET = torch.backends.cpu.get_cpu_capability()
+# `torch.mm` goes to MKL, which leaves AVX-512 unused on AMD processors; oneDNN is twice as fast there. No public
+# function reaches oneDNN's float32 product without copying, so this is the operator that `torch.compile` emits.
+ONEDNN = _INSTRUCTION_SET == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def suits_tuned_kernels(tensor: Tensor) -> bool:
+    """Full precision on x86 is where the tuned products were measured; all else keeps the stock operators."""
+    return (
+        _INSTRUCTION_SET in ("AVX2", "AVX512")
+        and tensor.device.type == "cpu"
+        and tensor.dtype in (torch.float32, torch.float64)
+        and tensor.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    """`left @ right.T + bias + residual`, without a gradient."""
+    if ONEDNN and left.dtype == torch.float32:
+        # oneDNN falls back to a very slow reference kernel for a strided `right`.
+        right = right if right.T.is_contiguous() else right.contiguous()
+        if residual is None:
+            return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(left, residual, right, bias, "add")
+    result = torch.nn.functional.linear(left, right, bias)
+    return result if residual is None else result.add_(residual)
+
+
+def transposed_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left.T @ right` for two tall matrices, without a gradient."""
+    # oneDNN copies its left operand into rows, so the narrower matrix goes there.
+    if ONEDNN and left.shape[1] > right.shape[1]:
+        return product(right.T, left.contiguous().T).T
+    return product(left.T, right.contiguous().T)
+
+
+def add_transposed_products(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total[i] += left[:, i].T @ right[:, i]` for each i."""
+    if ONEDNN:
+        for index in range(len(total)):
+            total[index] += transposed_product(left[:, index], right[:, index])
+    else:
+        total.baddbmm_(left.permute(1, 2, 0), right.transpose(0, 1))

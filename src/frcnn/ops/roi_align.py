@@ -1,0 +1,46 @@
+"""RoIAlign as a sparse linear map, equal to `torchvision.ops.roi_align` with `aligned=False`.
+
+Shapes: R boxes, P bins a side, S samples a bin side, C channels.
+"""
+
+import torch
+from torch import Tensor
+
+from frcnn.ops.rows import Bags, FeatureTable, as_maps, mix_rows
+
+
+def roi_align(
+    table: FeatureTable, boxes: Tensor, images: Tensor, levels: Tensor, *, size: int, sampling_ratio: int
+) -> Tensor:
+    """Pool (R, 4) boxes, given in cells of their own level, to (R, C, P, P), channels last."""
+    first, height, width = table.layout[levels].unbind(1)
+    boxes = boxes.to(table.rows.dtype)
+    ys, y_weights = _axis_taps(boxes[:, 1], boxes[:, 3], height, size, sampling_ratio)
+    xs, x_weights = _axis_taps(boxes[:, 0], boxes[:, 2], width, size, sampling_ratio)
+    line_starts = (first + images.int() * height * width)[:, None, None] + ys * width[:, None, None]
+
+    # (R, P, P, 2S · 2S): every pair of a vertical and a horizontal tap
+    rows = (line_starts[:, :, None, :, None] + xs[:, None, :, None, :]).flatten(3)
+    weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]).flatten(3)
+    bags = Bags.even(rows, weights) if sampling_ratio > 0 else Bags.uneven(rows, weights)
+    return as_maps(mix_rows(table.rows, bags), len(boxes), size, size)
+
+
+def _axis_taps(start: Tensor, end: Tensor, cells: Tensor, bins: int, sampling_ratio: int) -> tuple[Tensor, Tensor]:
+    """Along one axis, the two cells beside each sample and their shares of the bin's mean: (R, P, 2S) each."""
+    bin_size = ((end - start).clamp(min=1) / bins)[:, None, None]
+    if sampling_ratio > 0:
+        samples, most = torch.full_like(bin_size, sampling_ratio), sampling_ratio
+    else:
+        samples = bin_size.ceil()
+        most = int(samples.nan_to_num(1).max()) if len(samples) else 1
+    sample = torch.arange(most, device=start.device)
+    bin_starts = start[:, None, None] + torch.arange(bins, device=start.device)[:, None] * bin_size
+    position = bin_starts + (sample + 0.5) * bin_size / samples
+
+    last = (cells - 1)[:, None, None]
+    share = ((sample < samples) & (position >= -1) & (position <= last + 1)) / samples
+    position = position.nan_to_num().clamp(min=0).minimum(last)  # a diverged model must not index out of the table
+    low = position.int()
+    fraction = position - low
+    return torch.cat([low, (low + 1).minimum(last)], 2), torch.cat([(1 - fraction) * share, fraction * share], 2)

@@ -1,0 +1,123 @@
+import copy
+
+import pytest
+import torch
+
+from frcnn.errors import UserError
+from frcnn.model.structures import Target
+
+SMOKE = "experiment=smoke"
+FEW = ("model.roi.samples=4", "model.rpn.test_proposals=6")
+EMPTY = Target(torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64), torch.zeros(0, 4))
+
+
+def sizes(images):
+    return [tuple(image.shape[1:]) for image in images]
+
+
+def step(model, images, targets):
+    torch.manual_seed(0)
+    losses = model.losses(images, targets)
+    sum(losses.values()).backward()
+    return losses, {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (SMOKE,),
+        ("model=resnet50_c4", "model.backbone=resnet18", "model.roi.class_agnostic=true", *FEW),
+        ("model=resnet50_c4", "model.backbone=resnet18", "model.roi.pooling=pool", *FEW),
+        ("model=mobilenet_v3_fpn", *FEW),
+        ("model=resnet18_fpn", "model.backbone=test_efficientnet", *FEW),
+        pytest.param(("model=resnet18_fpn", "model.backbone=convnext_atto", *FEW), marks=pytest.mark.slow),
+        pytest.param(("model=vgg16", *FEW), marks=pytest.mark.slow),
+    ],
+)
+def test_tuned_and_stock_operators_agree(build, batch, overrides):
+    images, targets = batch
+    targets = [target._replace(boxes=target.boxes.double()) for target in targets]
+    tuned, stock = (build(*overrides, f"model.tuned={tuned}").double() for tuned in (True, False))
+    losses, grads = step(tuned, images, targets)
+    assert all(grad is not None for grad in grads.values()), "DDP would wait for an unused parameter"
+    torch.testing.assert_close((losses, grads), step(stock, images, targets))
+    torch.testing.assert_close(tuned.detections(images, sizes(images)), stock.detections(images, sizes(images)))
+
+
+@pytest.mark.parametrize("ignore", [torch.zeros(0, 4), torch.tensor([[-999.0, -999, 999, 999]])])
+def test_images_without_objects_reach_every_parameter(build, batch, ignore):
+    losses, grads = step(build(SMOKE), batch[0], [EMPTY._replace(ignore=ignore)] * 2)
+    assert losses["loss_box_reg"] == losses["loss_rpn_box_reg"] == 0
+    assert (losses["loss_classifier"] > 0) == (losses["loss_objectness"] > 0) == (len(ignore) == 0)
+    assert all(grad.isfinite().all() for grad in grads.values())
+
+
+def test_nan_weights_give_a_nan_loss_and_no_detections(build, batch):
+    model = build(SMOKE)
+    model.backbone.body.conv1.weight.data.fill_(torch.nan)
+    assert sum(model.losses(*batch).values()).isnan()
+    assert [len(found.boxes) for found in model.detections(batch[0], sizes(batch[0]))] == [0, 0]
+
+
+def test_autocast_keeps_boxes_and_losses_in_float32(build, batch):
+    model = build(SMOKE)
+    expected, _ = step(copy.deepcopy(model), *batch)
+    with torch.autocast("cpu"):
+        losses, _ = step(model, *batch)
+        found = model.detections(batch[0], sizes(batch[0]))[0]
+    torch.testing.assert_close(losses["loss_objectness"], expected["loss_objectness"], atol=0.02, rtol=0)
+    assert {tensor.dtype for tensor in [*losses.values(), found.boxes, found.scores]} == {torch.float32}
+
+
+def test_detections_depend_on_no_mode_and_change_nothing(build, batch):
+    model, images = build(SMOKE), batch[0]
+    before = copy.deepcopy(model.state_dict())
+    found = model.detections(images, sizes(images))
+    assert model.training
+    torch.testing.assert_close(model.eval().detections(images, sizes(images)), found, atol=0, rtol=0)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_boxes_are_scaled_to_the_output_size(build, batch):
+    model, images = build(SMOKE), batch[0][:1]
+    small, large = (model.detections(images, [size])[0] for size in [(96, 131), (192, 393)])
+    torch.testing.assert_close(large.boxes, small.boxes * torch.tensor([3, 2, 3, 2]))
+
+
+def test_a_raised_cap_is_reachable(build):
+    model = build(SMOKE, "model.max_detections=300", "model.rpn.test_before_nms=150", "model.rpn.test_proposals=150")
+    image = torch.randint(256, (3, 320, 320), dtype=torch.uint8)
+    assert len(model.detections([image], [(320, 320)])[0].boxes) == 300
+
+
+def test_from_scratch_nothing_is_frozen(build):
+    model = build("model=resnet18_fpn", "model.pretrained=false")
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert isinstance(model.backbone.body.bn1, torch.nn.BatchNorm2d)
+
+
+def test_a_timm_backbone_has_its_own_normalisation_and_frozen_stages(build):
+    model = build("model=resnet18_fpn", "model.backbone=test_efficientnet_gn")
+    assert model.preprocess.mean.flatten().tolist() == [127.5] * 3
+    network = model.backbone.body.network
+    assert not network.conv_stem.weight.requires_grad
+    assert all(parameter.requires_grad for parameter in network.blocks[-1].parameters())
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("model.backbone=resnet19", "model.backbone=resnet19"),
+        ("model.backbone=resnet18.no_such_tag", "model.backbone=resnet18.no_such_tag"),
+        ("model.backbone=test_vit", "whose stages have strides"),
+        ("model.backbone=convit_tiny", "no feature maps"),
+        ("model.backbone=vgg16", "model.strides"),
+        ("model.strides=[4,16,32,64]", "model.strides"),
+        ("model.anchor_sizes=[32,64,128,256,512]", "model.anchor_sizes"),
+        ("model.anchor_sizes=[[32],[64]]", "model.anchor_sizes"),
+        ("model.roi.head=backbone", "model.roi.head"),
+    ],
+)
+def test_impossible_settings_are_explained(build, override, named):
+    with pytest.raises(UserError, match=named):
+        build("model=resnet18_fpn", override)
