@@ -29,12 +29,16 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # As an exception, SIGTERM cleans up on its way out. Training puts in a handler of its own, which saves first.
+    outer_handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (UserError, RunError, OSError) as failure:
         return report_failure(failure)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, outer_handler)
     return 0
 
 

@@ -15,7 +15,18 @@ _PLAIN = re.compile(r"[A-Za-z0-9_./+@%:-]+")
 
 def command(*words: str, **overrides: object) -> str:
     """`command("eval", ckpt_path=file)` is `frcnn eval ckpt_path=...`, quoted for both the shell and Hydra."""
-    return join(*_program(), *words, *(override(key, value) for key, value in overrides.items()))
+    return join(*program("frcnn", module="frcnn"), *words, *(override(key, value) for key, value in overrides.items()))
+
+
+def program(name: str, *, module: str) -> list[str]:
+    """Just `name` if the shell would find this environment's by it; `make train` activates no environment."""
+    installed = shutil.which(name, path=sysconfig.get_path("scripts"))
+    if installed is None:
+        return [sys.executable, "-m", module]
+    on_path = shutil.which(name)
+    if on_path and Path(on_path).samefile(installed):
+        return [name]
+    return [short_path(Path(installed)) if Path(installed).parent != Path.cwd() else installed]
 
 
 def join(*words: str) -> str:
@@ -56,12 +67,3 @@ def _literal(value: object) -> str:
         return "[" + ",".join(map(_literal, value)) + "]"
     text = short_path(value) if isinstance(value, Path) else str(value)
     return text if _PLAIN.fullmatch(text) else quoted(uninterpolated(text))
-
-
-def _program() -> list[str]:
-    """`frcnn` if the shell would find this installation by that name; `make train` activates no environment."""
-    installed = shutil.which("frcnn", path=sysconfig.get_path("scripts"))
-    if installed is None:
-        return [sys.executable, "-m", "frcnn"]
-    on_path = shutil.which("frcnn")
-    return ["frcnn"] if on_path and Path(on_path).samefile(installed) else [short_path(Path(installed))]

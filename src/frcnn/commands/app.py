@@ -1,54 +1,113 @@
-"""Runs a command module as a Hydra app."""
+"""Runs a command module as a Hydra app.
 
+A command module has HELP and `run(job)`, and may have RULES for its values and OPTIONAL_KEYS that conf/ does not list.
+"""
+
+import dataclasses
+import importlib
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
-from unittest import mock
+from typing import Any
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from hydra.types import RunMode
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from frcnn.commands.arguments import for_hydra, key_of
-from frcnn.commands.job import Job
+from frcnn.commands import sweep
+from frcnn.commands.arguments import key_of
+from frcnn.commands.command_line import CONF, CommandLine, read_command_line
+from frcnn.commands.composing import checked_job
 from frcnn.commands.keys import SHARED_RULES
-from frcnn.commands.rules import check_values
-from frcnn.dotted import Config, flatten, updated, within
-from frcnn.errors import UserError
+from frcnn.commands.mistakes import from_hydra
+from frcnn.commands.rules import PATH, Rule
+from frcnn.dotted import flatten
 
-_PACKAGE = Path(__file__).parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+# Hydra writes and logs nothing: the commands choose their own folders.
 _QUIET = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
+_HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
 
 
 def run_app(name: str, command: ModuleType, arguments: list[str]) -> None:
-    rules = SHARED_RULES | getattr(command, "RULES", {})
-    flags = [argument for argument in arguments if "=" not in argument]
-    overrides = [for_hydra(argument, rules, sweeping="-m" in flags) for argument in arguments if "=" in argument]
-    jobs = []
-
-    def task(composed: DictConfig) -> None:
-        config = cast(Config, OmegaConf.to_container(composed, resolve=True))
-        check_values(config, rules, {})
-        config = updated(config, {k: _expanded(v) for k, v in flatten(config).items() if k in rules and rules[k].is_path})
-        keys = [key_of(override).replace("/", ".") for override in HydraConfig.get().overrides.task]
-        jobs.append(Job(config=config, given={k: v for k, v in flatten(config).items() if within(k, *keys)}))
-
-    argv = [sys.argv[0], *flags, *_QUIET, *overrides]
+    rules = _rules(command)
+    own_keys = flatten(yaml.safe_load((CONF / f"{name}.yaml").read_bytes()) or {})
+    line = read_command_line(name, arguments, rules | dict.fromkeys(_HYDRA_FOLDERS, PATH), own_keys)
+    hydra_folder = _HYDRA_FOLDERS[line.is_sweep] in map(key_of, line.overrides)
     try:
-        with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
-            hydra.main(config_path=str(CONF), config_name=name, version_base="1.3")(task)()
-    except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(str(error)) from error
-    for job in jobs:
-        command.run(job)
+        swept = sweep.checked_keys(line.overrides, rules) if line.is_sweep else ()
+        task = Task(name, command.__name__, swept=swept, in_hydras_folder=hydra_folder)
+        if line.is_sweep:  # a mistake in all jobs is reported once, before any starts
+            _run_hydra(dataclasses.replace(task, only_check=True), sweep.first_job(line), [])
+        with sweep.bookkeeping(name, arguments, own_folder=not hydra_folder) as overrides:
+            _run_hydra(task, line, overrides)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise from_hydra(name, error) from error
 
 
-def _expanded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_expanded(item) for item in value]
-    return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
+@dataclasses.dataclass
+class Task:
+    """What Hydra calls for each job. A launcher may pickle it and call it on another machine."""
+
+    name: str
+    module: str
+    swept: tuple[str, ...]
+    in_hydras_folder: bool
+    only_check: bool = False
+    failure: Exception | None = None
+
+    def run(self, composed: DictConfig) -> Any:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:  # by -m, or by a config file
+            with sweep.job_record(self.swept) as (swept, record):
+                return self._run_job(composed, swept=swept, record=record)
+        try:
+            return self._run_job(composed)
+        except Exception as failure:  # past Hydra, which would print a line of its own first
+            self.failure = failure
+            return None
+
+    def _run_job(self, composed: DictConfig, **in_sweep: Any) -> Any:
+        command = importlib.import_module(self.module)
+        job = checked_job(self.name, composed, _rules(command), getattr(command, "OPTIONAL_KEYS", ()))
+        if self.only_check:
+            return None
+        folder = Path(HydraConfig.get().runtime.output_dir) if self.in_hydras_folder else None
+        try:
+            return command.run(dataclasses.replace(job, folder=folder, **in_sweep))
+        except (ImportError, RuntimeError, AttributeError):
+            if "torch" in sys.modules and "torchvision" not in sys.modules:  # perhaps because importing it failed
+                from frcnn.training.devices import require_torchvision
+
+                require_torchvision()
+            raise
+
+
+def _rules(command: ModuleType) -> dict[str, Rule]:
+    return SHARED_RULES | getattr(command, "RULES", {})
+
+
+def _run_hydra(task: Task, line: CommandLine, overrides: list[str]) -> None:
+    app = hydra.main(config_path=str(CONF), config_name=task.name, version_base="1.3")(task.run)
+    with _as_hydra_expects([*_QUIET, *overrides, *line.overrides, *line.flag_words()]):
+        app()
+    if task.failure is not None:
+        raise task.failure
+
+
+@contextmanager
+def _as_hydra_expects(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads sys.argv, and raises its errors, instead of printing them and exiting, only with this variable."""
+    outer_arguments, outer_setting = sys.argv[1:], os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"
+    try:
+        yield
+    finally:
+        sys.argv[1:] = outer_arguments
+        if outer_setting is None:
+            del os.environ["HYDRA_FULL_ERROR"]

@@ -49,11 +49,11 @@ def _paths(value: str, rule: Rule, sweeping: bool) -> str:
 def _path(text: str, rule: Rule) -> str:
     if text == "null" or (text.lower() in ("true", "false") and rule.accepts(True)):
         return text
-    if not _exists(text):
-        if re.fullmatch(_QUOTED, text, re.DOTALL):
-            return text
-        if _INTERPOLATION.search(text):
-            return shell.quoted(text)
+    if not _exists(text) and re.fullmatch(_QUOTED, text, re.DOTALL):
+        return text
+    text = os.path.expanduser(text)  # noqa: PTH111 (now, because Hydra puts a sweep's folder below runs_dir)
+    if not _exists(text) and _INTERPOLATION.search(text):
+        return shell.quoted(text)
     return shell.quoted(shell.uninterpolated(text))
 
 

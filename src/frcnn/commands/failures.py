@@ -26,9 +26,7 @@ def report_failure(failure: UserError | RunError | OSError) -> int:
         return 128 + getattr(signal, "SIGPIPE", 13)
     if isinstance(failure, OSError):
         failure = _explained(failure)
-    message = console.printable(f"error: {failure}")
-    console.log.error(message)
-    print(message, file=sys.stderr)
+    print(console.printable(f"error: {failure}"), file=sys.stderr)
     return 2 if isinstance(failure, UserError) else 1
 
 

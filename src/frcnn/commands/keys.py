@@ -1,24 +1,59 @@
 """The rules for the keys that several commands share. A command adds its own in RULES."""
 
-from frcnn.commands.rules import AUTO, FLAG, FRACTION, NULL, PATH, list_of, number, whole
+from frcnn.commands.rules import (
+    AUTO,
+    FLAG,
+    FRACTION,
+    NULL,
+    PATH,
+    POSITIVE,
+    SECTION,
+    list_of,
+    number,
+    one_of,
+    whole,
+)
 
 _PATHS = PATH | list_of(PATH) | NULL
+_COUNT = whole(1)
+
+_DATA = {
+    "root": PATH | NULL,
+    **dict.fromkeys(("train", "val", "test", "images"), _PATHS),
+    "val_fraction": number(0, 1, strictly=True),
+    "batch_size": _COUNT,
+    "num_workers": whole(0) | AUTO,
+    "worker_timeout": POSITIVE,
+    **dict.fromkeys(("augment.flip", "augment.vertical_flip", "augment.shift", "augment.colour"), FRACTION),
+    "augment.zoom": number(1),
+    "augment.min_sizes": list_of(whole(32), at_least=0),
+}
+
+_MODEL = {
+    "pretrained": FLAG | PATH,
+    "min_size": whole(32) | AUTO,
+    "max_size": whole(32) | AUTO,
+    "strides": list_of(_COUNT),
+    "anchor_sizes": list_of(list_of(POSITIVE)) | AUTO,
+    "anchor_ratios": list_of(POSITIVE),
+    "max_detections": _COUNT,
+    "fpn": SECTION | NULL,
+    "rpn.channels": _COUNT | NULL,
+    "roi.pooling": one_of("align", "pool"),
+    "roi.head": one_of("mlp", "conv", "backbone"),
+    **dict.fromkeys(("fpn.channels", "rpn.convs", "rpn.samples", "roi.size", "roi.width", "roi.samples"), _COUNT),
+    **dict.fromkeys(
+        ("rpn.train_before_nms", "rpn.train_proposals", "rpn.test_before_nms", "rpn.test_proposals"), _COUNT
+    ),
+    **dict.fromkeys(("score_floor", "nms_iou", "rpn.score_floor", "rpn.nms_iou", "rpn.background_iou"), FRACTION),
+    **dict.fromkeys(("rpn.object_iou", "rpn.object_fraction", "roi.object_iou", "roi.object_fraction"), FRACTION),
+}
 
 SHARED_RULES = {
     "ckpt_path": PATH | NULL,
     "runs_dir": PATH,
     "run_dir": PATH | NULL,
     "out": PATH | NULL,
-    "data.root": PATH | NULL,
-    "data.train": _PATHS,
-    "data.val": _PATHS,
-    "data.test": _PATHS,
-    "data.images": _PATHS,
-    "data.val_fraction": number(0, 1, strictly=True),
-    "data.batch_size": whole(1),
-    "data.num_workers": whole(0) | AUTO,
-    "model.pretrained": FLAG | PATH,
-    "model.max_detections": whole(1) | AUTO | NULL,
-    "model.score_floor": FRACTION | NULL,
-    "model.nms_iou": FRACTION | NULL,
+    **{f"data.{key}": rule for key, rule in _DATA.items()},
+    **{f"model.{key}": rule for key, rule in _MODEL.items()},
 }

@@ -2,12 +2,12 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from frcnn import shell
-from frcnn.dotted import Config, flatten, lookup
+from frcnn.dotted import Config, flatten
 from frcnn.errors import UserError
 
 
@@ -64,23 +64,20 @@ SECTION = Rule("a section of keys", lambda value: isinstance(value, dict))
 POSITIVE = number(0, strictly=True)
 FRACTION = number(0, 1)
 
-_BY_TYPE = {bool: FLAG, int: whole(0), float: NUMBER, str: TEXT, list: LIST}
+_BY_TYPE = {bool: FLAG, int: whole(0), float: number(0), str: TEXT, list: LIST}
 
 
-def check_values(config: Config, rules: Mapping[str, Rule], defaults: Config) -> None:
-    """Refuse all wrong values together."""
-    flat_defaults = flatten(defaults)
-    implied = {
+def implied_rules(defaults: Config) -> dict[str, Rule]:
+    return {
         key: _BY_TYPE[type(default)]
-        for key, default in flat_defaults.items()
+        for key, default in flatten(defaults).items()
         if type(default) in _BY_TYPE and default != "auto"
     }
-    known = {**implied, **rules}
-    faults = [
-        _fault(key, lookup(config, key), known[key])
-        for key in flat_defaults | flatten(config)
-        if key in known and not known[key].accepts(lookup(config, key))
-    ]
+
+
+def check_values(values: Iterable[tuple[str, Any]], rules: Mapping[str, Rule]) -> None:
+    """Refuse all wrong values together."""
+    faults = [_fault(key, value, rules[key]) for key, value in values if key in rules and not rules[key].accepts(value)]
     if faults:
         raise UserError("\n".join(faults))
 

@@ -1,0 +1,2 @@
+# `frcnn doctor` has no keys.
+{}

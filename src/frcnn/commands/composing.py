@@ -1,0 +1,81 @@
+"""From the config that Hydra composed to a checked Job."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from frcnn.commands.arguments import key_of
+from frcnn.commands.command_line import RUN_KEYS
+from frcnn.commands.job import Job
+from frcnn.commands.mistakes import unknown_keys
+from frcnn.commands.rules import NULL, Rule, check_values, implied_rules
+from frcnn.dotted import Config, flatten, lookup, updated, within
+from frcnn.errors import UserError
+
+
+def checked_job(name: str, composed: DictConfig, rules: Mapping[str, Rule], optional_keys: tuple[str, ...]) -> Job:
+    """`optional_keys` may be set although conf/ does not list them."""
+    settings = HydraConfig.get()
+    choices = {group: option for group, option in settings.runtime.choices.items() if not group.startswith("hydra/")}
+    overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
+    typed = tuple(key_of(override) for override in overrides)
+    config = _plain(composed)
+    run_keys = flatten(config.pop(RUN_KEYS, {}))
+
+    defaults = _defaults(name, choices)
+    known = [*flatten(defaults), *optional_keys]
+    if unknown := [key for key in flatten(config) if not _is_known(key, known, rules)]:
+        raise unknown_keys(name, unknown, [*known, *choices])
+    nullable = {key: rule | NULL for key, rule in rules.items() if flatten(defaults).get(key, True) is None}
+    rules = implied_rules(defaults) | {
+        key: rule if rule.accepts(None) else nullable.get(key, rule) for key, rule in rules.items()
+    }
+    check_values([(key, lookup(config, key)) for key in rules if _has(config, key)], rules)
+    if missing := [key for key in flatten(defaults) if not _has(config, key) and not _is_switched_off(config, key)]:
+        raise UserError(f"the config lacks {', '.join(missing[:5])}.\nSet a key to null instead of deleting it.")
+
+    flat = flatten(config)
+    config = updated(config, {key: _expanded(flat[key]) for key, rule in rules.items() if rule.is_path and key in flat})
+    sections = [key.replace("/", ".") for key in typed]
+    given = {key: value for key, value in flatten(config).items() if within(key, *sections)}
+    return Job(config=config, given=given, typed=typed, choices=choices, run_keys=run_keys)
+
+
+def _defaults(name: str, choices: dict[str, str | None]) -> Config:
+    """The chosen groups before an experiment or an override has changed them: which keys exist, and their types."""
+    chosen = [f"{group}={option}" for group, option in choices.items() if option and group != "experiment"]
+    settings = HydraConfig.get()
+    main_source = next(source.path for source in settings.runtime.config_sources if source.provider == "main")
+    primary = name if Path(main_source, f"{name}.yaml").is_file() else settings.job.config_name
+    return _plain(hydra.compose(primary, chosen), resolve=False)
+
+
+def _plain(config: DictConfig, *, resolve: bool = True) -> Config:
+    return cast(Config, OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
+
+
+def _is_known(key: str, known: list[str], rules: Mapping[str, Rule]) -> bool:
+    """A key below a known one is part of its value, as in data.classes={cat:pet}; the rules then judge that value."""
+    return within(key, *known) or (key in rules and any(within(other, key) for other in known))
+
+
+def _has(config: Config, key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    holder = lookup(config, section) if section else config
+    return isinstance(holder, dict) and name in holder
+
+
+def _is_switched_off(config: Config, key: str) -> bool:
+    section = key.rpartition(".")[0]
+    return _has(config, section) and lookup(config, section) is None
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_expanded(item) for item in value]
+    return os.path.expanduser(value) if isinstance(value, str) else value  # noqa: PTH111 (pathlib raises on ~unknown)

@@ -1,0 +1,79 @@
+"""frcnn train"""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from frcnn import shell
+from frcnn.commands.job import Job
+from frcnn.commands.train_keys import OPTIONAL_KEYS as OPTIONAL_KEYS
+from frcnn.commands.train_keys import RULES as RULES
+from frcnn.dotted import flatten, updated, within
+from frcnn.training.request import Request, normalised
+
+if TYPE_CHECKING:
+    from frcnn.training.closing import Outcome
+
+HELP = """
+Train a Faster R-CNN, validating as it goes. `python train.py` is the same command.
+
+Usage: frcnn train [KEY=VALUE ...]
+
+  data.root=DIR            a COCO, VOC or YOLO dataset; without it, a generated demo
+  data.batch_size=2        images per batch, over all devices together
+  model=resnet18_lite      or resnet18_fpn, resnet50_fpn, resnet101_c4, vgg16, ...
+  optim=adamw optim.lr=R   the optimiser (adamw or sgd) and its rate
+  experiment=NAME          a whole recipe
+  trainer.accelerator=cpu  auto, cpu or gpu; trainer.devices=N for several
+  trainer.max_epochs=N     or trainer.max_steps=N; trainer.max_time=DD:HH:MM:SS pauses the run
+  ckpt_path=last           resume the latest run; also best, auto or a file
+  weights=FILE             start a new run from these weights, or from coco
+  runs_dir=runs run_dir=D  where run folders go; this run's folder
+
+Examples:
+  frcnn train trainer.accelerator=cpu
+  frcnn train data.root=~/datasets/cells trainer.max_epochs=20
+  frcnn train ckpt_path=last
+  frcnn train -m optim.lr=1e-3,3e-4
+
+`--cfg job` lists every key with its value, and docs/configuration.md explains them.
+"""
+
+
+def run(job: Job) -> float | None:
+    """Returns the monitored figure of the best validation, for a sweeper to optimise."""
+    from frcnn.training.session import train
+
+    outcome = train(_request(job))
+    if outcome is None:
+        return None
+    monitor = job.config["checkpoint"]["monitor"]
+    if job.record is not None:
+        _record(job.record, outcome, monitor)
+    return outcome.best.get(monitor)
+
+
+def _request(job: Job) -> Request:
+    def as_key(name: str) -> str:
+        return f"choices.{name}" if name in job.choices else name
+
+    config = {**job.config, "choices": job.choices, "started_in": str(Path.cwd().resolve())}
+    config["run_dir"] = config["run_dir"] or (job.folder and str(job.folder))
+    if isinstance(devices := config["trainer"]["devices"], str) and devices != "auto":  # Lightning's "0,1" and "2"
+        numbers = [int(number) for number in re.findall(r"-?\d+", devices)]
+        config = updated(config, {"trainer.devices": numbers if "," in devices else numbers[0]})
+
+    def typed_in(config: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in flatten(config).items() if within(key, *map(as_key, job.typed))}
+
+    config = normalised(config, typed_in(config))
+    swept = None if job.swept is None else tuple(map(as_key, job.swept))
+    return Request(config=config, typed=typed_in(config), swept=swept)
+
+
+def _record(record: Path, outcome: "Outcome", monitor: str) -> None:
+    from frcnn.commands.sweep import add_to_record
+    from frcnn.evaluation.metrics import shown
+
+    scores = {name: shown(outcome.best.get(name)) for name in ("AP", "AP50", monitor)}
+    add_to_record(record, state=outcome.state, **scores, folder=shell.short_path(outcome.run_dir))

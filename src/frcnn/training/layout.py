@@ -1,0 +1,70 @@
+"""Fits a run's devices, nodes and batch to this machine and to the way its processes were started."""
+
+from frcnn import console, shell
+from frcnn.dotted import Config
+from frcnn.errors import UserError
+from frcnn.training.cluster import Cluster
+from frcnn.training.devices import PRECISION_NAMES, checked_devices, choose_accelerator, devices_of
+from frcnn.training.start import Start
+
+
+def checked_trainer(start: Start, typed: Config, cluster: Cluster | None) -> Config:
+    """The `trainer` section as Lightning gets it."""
+    trainer = start.config["trainer"]
+    if start.saved is not None and start.requested["ckpt_path"] != "auto":
+        trainer = trainer | _left_behind(trainer, start.saved.facts["config"]["trainer"], typed, cluster)
+    if cluster is not None:
+        trainer = trainer | _as_launched(trainer, typed, cluster)
+    elif trainer["num_nodes"] > 1:
+        raise UserError(
+            f"trainer.num_nodes={trainer['num_nodes']} needs a launcher, but neither torchrun nor srun started this.\n"
+            "Start it with one of them on every machine (see docs/devices.md), or use trainer.num_nodes=1."
+        )
+    trainer = checked_devices(trainer)
+    _check_batch(start.config["data"]["batch_size"], len(devices_of(trainer)) * trainer["num_nodes"])
+    return trainer
+
+
+def _left_behind(trainer: Config, saved: Config, typed: Config, cluster: Cluster | None) -> Config:
+    """Defaults for the saved settings that only made sense where the run was before."""
+    defaults: Config = {}
+    if cluster is None and trainer["num_nodes"] > 1:
+        defaults |= {"num_nodes": 1, "devices": 1}
+    accelerator, _ = choose_accelerator(trainer["accelerator"], trainer["devices"])
+    if accelerator != saved["accelerator"]:
+        defaults["devices"] = 1
+        if accelerator == "cpu" and PRECISION_NAMES.get(str(trainer["precision"]), trainer["precision"]) != "32-true":
+            defaults["precision"] = "32-true"
+    defaults = {
+        key: value for key, value in defaults.items() if f"trainer.{key}" not in typed and trainer[key] != value
+    }
+    for key, value in defaults.items():
+        console.say(f"Using trainer.{key}={value} here; the run had {shell.override(f'trainer.{key}', trainer[key])}.")
+    return defaults
+
+
+def _as_launched(trainer: Config, typed: Config, cluster: Cluster) -> Config:
+    launched: Config = {"devices": cluster.ranks_per_node, "num_nodes": cluster.nodes}
+    for key, count in launched.items():
+        asked = typed.get(f"trainer.{key}", count)
+        if (len(asked) if isinstance(asked, list) else asked) not in (count, "auto", -1):
+            raise UserError(
+                f"{shell.override(f'trainer.{key}', asked)} disagrees with {cluster.launcher}, which started "
+                f"{cluster.ranks_per_node} process(es) on each of {cluster.nodes} node(s).\n"
+                f"Use trainer.{key}={count}, or leave it out."
+            )
+    if isinstance(typed.get("trainer.devices"), list):
+        del launched["devices"]
+    # The launcher has started the processes already, so `auto` may put several on the CPU.
+    launched["accelerator"], why = choose_accelerator(trainer["accelerator"], cluster.ranks_per_node)
+    if why:
+        console.say(f"trainer.accelerator=auto chose {why}.")
+    return launched
+
+
+def _check_batch(batch_size: int, ranks: int) -> None:
+    if batch_size % ranks:
+        raise UserError(
+            f"data.batch_size={batch_size} counts the images of all devices together, and {ranks} devices cannot "
+            f"share it equally.\nUse data.batch_size={-(-batch_size // ranks) * ranks}, or another number of devices."
+        )

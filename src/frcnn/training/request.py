@@ -1,0 +1,83 @@
+"""What the user asked for, and the three kinds of key: identity, length and placement."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from frcnn.dotted import Config, flatten, lookup, updated, within
+
+LENGTH = ("trainer.max_epochs", "trainer.max_steps")
+PLACEMENT = (
+    *("ckpt_path", "runs_dir", "run_dir", "checkpoint.every_n_steps", "checkpoint.every_minutes"),
+    *("data.num_workers", "data.worker_timeout", "model.tuned", "choices.trainer"),
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.precision"),
+    *(
+        "trainer.max_time",
+        "trainer.log_every_n_steps",
+        "trainer.enable_progress_bar",
+        "trainer.profiler",
+        "trainer.logger",
+    ),
+    *("trainer.enable_model_summary", "trainer.enable_checkpointing"),
+    *("trainer.deterministic", "trainer.benchmark", "trainer.detect_anomaly"),
+)
+DATA_PATHS = ("data.root", "data.train", "data.val", "data.test", "data.images")
+
+
+def is_identity(key: str) -> bool:
+    return not within(key, *LENGTH, *PLACEMENT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One job's wishes. A config group's option is the key `choices.GROUP`, here and in the checkpoint."""
+
+    config: Config  # the defaults with the overrides, nothing derived
+    typed: Config  # dotted key -> value, for the keys on the command line
+    swept: tuple[str, ...] | None = None  # in a sweep, the keys that differ between its jobs
+
+    def deciding(self, keys: Config, *, length: bool = False) -> Config:
+        """Those of `keys` by which a run is recognised."""
+        return {
+            key: value
+            for key, value in keys.items()
+            if is_identity(key) or (length and key in LENGTH) or within(key, *self.swept or ())
+        }
+
+
+def normalised(config: Config, typed: Config) -> Config:
+    """One spelling for equal requests: absolute paths, and a typed length in place of the default one."""
+    flat = flatten(config)
+    changes = {
+        key: _absolute(key, flat[key], flat) for key in (*DATA_PATHS, "weights", "model.pretrained") if key in flat
+    }
+    changes |= {key: None for key in LENGTH if flat.get(key) == -1}  # Lightning's "no limit"
+    changes |= replaced_length({key: value for key, value in typed.items() if key not in changes})
+    if flat.get("trainer.max_epochs") == "auto" and lookup(updated(config, changes), "trainer.max_steps") is not None:
+        changes["trainer.max_epochs"] = None
+    return updated(config, changes)
+
+
+def replaced_length(typed: Config) -> Config:
+    """Typing one of max_epochs and max_steps lifts the other."""
+    if all(typed.get(key) is None for key in LENGTH):
+        return {}
+    return {key: None for key in LENGTH if key not in typed}
+
+
+def _absolute(key: str, value: Any, flat: Config) -> Any:
+    if isinstance(value, list):
+        return [_absolute(key, item, flat) for item in value]
+    if not isinstance(value, str) or (key, value) == ("weights", "coco"):
+        return value
+    if key in DATA_PATHS and key != "data.root" and not Path(value).is_absolute():
+        # It may be a split's name or lie under the root, and then it moves with the root.
+        root = flat.get("data.root")
+        is_name = root is not None and len(Path(value).parts) == 1 and not Path(value).is_file()
+        if (
+            not Path(value).exists()
+            or (root is not None and Path(root, value).exists())
+            or (is_name and key != "data.images")
+        ):
+            return value
+    return str(Path(value).resolve())

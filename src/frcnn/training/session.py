@@ -1,0 +1,169 @@
+"""One job from request to closing lines: choose the run, check the machine, read the data, train."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from frcnn import console, shell
+from frcnn.dotted import Config, updated, within
+from frcnn.errors import UserError
+from frcnn.training import changes, run_folder
+from frcnn.training.closing import Outcome, close_finished, close_run
+from frcnn.training.cluster import Cluster, detect_cluster
+from frcnn.training.devices import checked_devices, devices_of
+from frcnn.training.launch import launch_ranks
+from frcnn.training.layout import checked_trainer
+from frcnn.training.plan import Plan
+from frcnn.training.request import DATA_PATHS, Request, is_identity
+from frcnn.training.start import Saved, Start, choose_start
+
+if TYPE_CHECKING:
+    from frcnn.data.dataset import Dataset
+
+
+def train(request: Request) -> Outcome | None:
+    """None on the ranks of a cluster other than the first."""
+    cluster = detect_cluster()
+    if cluster is not None and cluster.rank > 0:
+        _follow(cluster)
+        return None
+    with ExitStack() as held:
+        transcript = held.enter_context(run_folder.Transcript())
+        try:
+            start = choose_start(request)
+            prepared = None if start.is_finished else _prepare(start, request, cluster, held)
+            outcome = _finished(start) if prepared is None else None
+        except Exception as failure:
+            if cluster is not None:
+                cluster.publish(failure)
+            raise
+        if cluster is not None:
+            cluster.publish(prepared and prepared[0])
+        if prepared is None:
+            return outcome
+        plan, dataset = prepared
+        transcript.keep_in(plan.run_dir)
+        ranks = len(devices_of(plan.config["trainer"]))
+        if cluster is None and ranks > 1:
+            launch_ranks(plan, dataset, ranks)
+        else:
+            plan.carry_out(dataset)
+        return close_run(plan, dataset, suggest=request.swept is None)
+
+
+def _prepare(start: Start, request: Request, cluster: Cluster | None, held: ExitStack) -> tuple[Plan, "Dataset"]:
+    """Everything that can be refused is, before a folder is made or changed."""
+    saved, run_dir = start.saved, start.run_dir
+    if saved is not None:
+        if saved.is_own:
+            assert run_dir is not None
+            held.enter_context(run_folder.locked(run_dir))
+        _announce(start, saved)
+    _check_settings(start)
+    config = {**start.config, "trainer": checked_trainer(start, request.typed, cluster)}
+
+    # Only now: these import torchvision, which has just been checked.
+    from frcnn.data.checks import fit_warnings
+    from frcnn.training.derive import derive_settings
+    from frcnn.training.settings import effective_config
+    from frcnn.training.stopping import seconds
+
+    effective_config(config)  # these two refuse now what `fit` would refuse later
+    if config["trainer"]["max_time"] is not None:
+        seconds(config["trainer"]["max_time"])
+    dataset = _open_data(start)
+    console.say(dataset.describe())
+    if derived := derive_settings(config, dataset.splits["train"]):
+        console.say("Derived from the labels: " + " ".join(shell.override(*setting) for setting in derived.items()))
+        config = updated(config, derived)
+    for warning in fit_warnings(dataset.splits["train"], config["model"]):
+        console.warn(warning)
+
+    if saved is None or not saved.is_own:
+        run_dir = run_dir or run_folder.create_folder(Path(config["runs_dir"]), _label(config))
+        held.enter_context(run_folder.locked(run_dir))
+        if any(run_dir.glob("checkpoints/*.ckpt")):  # another process was quicker
+            run_folder.refuse_if_occupied(run_dir)
+    assert run_dir is not None
+    config = {key: value for key, value in config.items() if key not in ("choices", "started_in")}
+    config["run_dir"] = str(run_dir.absolute())
+    run_folder.write_config(run_dir, config)
+    console.say(f"Run folder: {shell.short_path(run_dir)}")
+    resume_from = saved.file.absolute() if saved else None
+    return Plan(config=config, requested=start.requested, run_dir=run_dir.absolute(), resume_from=resume_from), dataset
+
+
+def _announce(start: Start, saved: Saved) -> None:
+    if saved.is_own:
+        console.say(f"Resuming run {shell.short_path(saved.file.parents[1])} with its own config.")
+    else:
+        console.say(f"Forking a new run from {shell.short_path(saved.file)}, with its config.")
+    for key in start.changes:
+        if not within(key, "choices"):
+            console.say(f"Changed: {changes.describe_change(key, saved.facts['requested'], start.changes)}")
+
+
+def _check_settings(start: Start) -> None:
+    """What depends on several keys, some of which may come from the checkpoint."""
+    config = start.config
+    if config["trainer"]["max_epochs"] is None and config["trainer"]["max_steps"] is None:
+        raise UserError(
+            "the run has no length, which its schedule needs.\nSet trainer.max_epochs or trainer.max_steps."
+        )
+    if "momentum" in config["optim"] and config["optim"]["name"] != "sgd":
+        raise UserError(f"optim.momentum has no effect on {config['optim']['name']}.\nLeave it out, or use optim=sgd.")
+    if start.saved is None:
+        if config["weights"] not in (None, "coco") and not Path(config["weights"]).is_file():
+            raise UserError(f"weights: {config['weights']} is not a file.\nGive a checkpoint, a state dict, or coco.")
+    elif start.is_past_end:
+        raise UserError(
+            f"the run is at epoch {start.saved.epoch}, step {start.saved.step}, "
+            "which is past the end that is now asked for.\nRaise trainer.max_epochs or trainer.max_steps, or leave them out."
+        )
+
+
+def _open_data(start: Start) -> "Dataset":
+    from frcnn.data.dataset import open_dataset
+
+    root = start.config["data"]["root"]
+    if start.saved is not None and root is not None and "data.root" not in start.changes and not Path(root).exists():
+        run = shell.join(shell.override("run_dir", start.saved.file.parents[1])) + " " if start.saved.is_own else ""
+        raise UserError(f"this run's data is no longer at {root}.\nSay where it is now: add {run}data.root=FOLDER")
+    dataset = open_dataset(start.config["data"])
+    if start.saved is not None:
+        fingerprints = {split: catalog.fingerprint() for split, catalog in dataset.splits.items()}
+        changes.check_data(start.saved.facts, dataset.splits["train"].classes, fingerprints, start.saved.file)
+    return dataset
+
+
+def _finished(start: Start) -> Outcome:
+    assert start.saved is not None
+    futile = [key for key in start.changes if is_identity(key) and not within(key, "choices", *DATA_PATHS)]
+    if futile:
+        raise UserError(
+            f"the run of {shell.short_path(start.saved.file)} has finished, so a change to {', '.join(futile)} would "
+            "have no effect.\nRaise trainer.max_epochs as well, or leave out ckpt_path and run_dir to start a new run."
+        )
+    if start.changes.keys() & DATA_PATHS:
+        _open_data(start)
+    return close_finished(start.saved)
+
+
+def _follow(cluster: Cluster) -> None:
+    console.terminal.quiet = True
+    plan = cluster.receive()
+    if plan is not None:
+        checked_devices(plan.config["trainer"])
+        from frcnn.data.dataset import open_dataset
+
+        if plan.resume_from is not None and not plan.resume_from.is_file():
+            raise UserError(
+                f"rank {cluster.rank} cannot see {plan.resume_from}.\nPut runs_dir on storage that all nodes share."
+            )
+        plan.carry_out(open_dataset(plan.config["data"]))
+
+
+def _label(config: Config) -> str:
+    if config["data"]["root"] is not None:
+        return Path(config["data"]["root"]).name
+    return "demo" if all(config["data"][split] is None for split in ("train", "val", "test")) else ""
