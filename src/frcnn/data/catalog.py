@@ -3,8 +3,10 @@
 Shapes: I images, B boxes.
 """
 
+import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,3 +41,55 @@ class Catalog:
     def box_images(self) -> np.ndarray:
         """(B,) the index of each box's image."""
         return np.repeat(np.arange(len(self)), np.diff(self.offsets))
+
+    def names(self) -> list[str]:
+        """Each image's path from the deepest folder that holds them all, with forward slashes."""
+        paths = [os.fsdecode(path).replace(os.sep, "/") for path in self.paths.tolist()]
+        start = os.path.commonprefix(paths).rfind("/") + 1
+        return [path[start:] for path in paths]
+
+    def select(self, indices: Sequence[int] | np.ndarray) -> "Catalog":
+        """These images, in this order."""
+        chosen = np.asarray(indices, dtype=np.int64)
+        counts = np.diff(self.offsets)[chosen]
+        offsets = np.concatenate([[0], np.cumsum(counts)])
+        rows = np.repeat(self.offsets[chosen] - offsets[:-1], counts) + np.arange(offsets[-1])
+        images = replace(self, image_ids=self.image_ids[chosen], paths=self.paths[chosen], sizes=self.sizes[chosen])
+        return images._with_rows(rows, offsets)
+
+    def keep_boxes(self, keep: np.ndarray) -> "Catalog":
+        """All images, with the boxes that the (B,) mask marks."""
+        return self._with_rows(keep, np.concatenate([[0], np.cumsum(keep)])[self.offsets])
+
+    def _with_rows(self, rows: np.ndarray, offsets: np.ndarray) -> "Catalog":
+        boxes, labels, areas, ignored = self.boxes[rows], self.labels[rows], self.areas[rows], self.ignored[rows]
+        return replace(self, offsets=offsets, boxes=boxes, labels=labels, areas=areas, ignored=ignored)
+
+    def class_counts(self) -> np.ndarray:
+        """The number of objects of each class; crowd and difficult boxes are none."""
+        return np.bincount(self.labels[~self.ignored], minlength=len(self.classes))
+
+    def fingerprint(self) -> str:
+        """Changes with the labels and the files' names, but not when the dataset moves."""
+        digest = hashlib.sha256(ascii((self.classes, self.names())).encode())
+        for values in (self.sizes, self.offsets, self.boxes, self.labels, self.ignored):
+            digest.update(np.ascontiguousarray(values, dtype="<f8").tobytes())
+        return digest.hexdigest()[:16]
+
+
+def id_array(ids: Sequence[int | str]) -> np.ndarray:
+    whole = all(isinstance(each, int) and abs(each) < 2**63 for each in ids)
+    return np.array(ids, dtype=np.int64) if whole else np.array([str(each) for each in ids])
+
+
+def join(catalogs: Sequence[Catalog]) -> Catalog:
+    """One after the other; they have the same classes. Images are numbered anew if their ids collide."""
+    joined = catalogs[0]
+    if len(catalogs) > 1:
+        fields = ("image_ids", "paths", "sizes", "boxes", "labels", "areas", "ignored")
+        arrays: dict = {name: np.concatenate([getattr(each, name) for each in catalogs]) for name in fields}
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(each.offsets) for each in catalogs)]))
+        joined = replace(joined, is_voc=all(each.is_voc for each in catalogs), offsets=offsets, **arrays)
+    if len(np.unique(joined.image_ids)) < len(joined):
+        return replace(joined, image_ids=np.arange(1, len(joined) + 1))
+    return joined

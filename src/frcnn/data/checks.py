@@ -1,0 +1,126 @@
+"""Checks on whole splits: copies and leaks, the balance of classes, and the fit to the model's settings."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from frcnn.data.catalog import Catalog
+from frcnn.data.findings import Findings, Kind, plural
+from frcnn.data.inspection import Inspector
+from frcnn.data.layout.vocabulary import fold
+
+RARE = 10  # a class with fewer training objects is rare
+SMALLEST_INPUT_SIDE = 8  # pixels; below this an object is lost in the finest feature map
+_NOTABLE_SHARE = 0.05
+
+
+def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: Findings) -> None:
+    paths = [os.fsdecode(path) for catalog in splits.values() for path in catalog.paths.tolist()]
+    owners = [split for split, catalog in splits.items() for _ in range(len(catalog))]
+    copies = {other: (one, "the same as") for one, other in inspector.identical(paths)}
+    if inspector.decode:
+        distinct = [index for index in range(len(paths)) if index not in copies]
+        for one, other in inspector.lookalikes([paths[index] for index in distinct]):
+            if distinct[other] in copies:
+                one, other = other, one
+            copies.setdefault(distinct[other], (distinct[one], "looks like a resized or re-saved copy of"))
+    for index, (first, relation) in sorted(copies.items()):
+        if owners[index] == owners[first]:
+            detail = "listed twice" if paths[index] == paths[first] else f"{relation} {paths[first]}"
+            findings.add(Kind.DUPLICATE_IMAGE, paths[index], detail)
+        elif paths[index] == paths[first]:
+            findings.add(Kind.LEAK, paths[index], f"in {owners[first]} and {owners[index]}")
+        else:
+            findings.add(Kind.LEAK, paths[index], f"in {owners[index]}; {relation} {paths[first]} in {owners[first]}")
+
+
+def check_classes(splits: Mapping[str, Catalog], findings: Findings) -> None:
+    classes = next(iter(splits.values())).classes
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[fold(name)].append(name)
+    for first, *others in (names for names in spellings.values() if len(names) > 1):
+        merge = ",".join(f"{other}:{first}" for other in others)
+        detail = f"{' and '.join([first, *others])} stay separate classes; to merge them, add 'data.classes={{{merge}}}'"
+        findings.add(Kind.SIMILAR_CLASSES, "", detail)
+    if "train" not in splits:
+        return
+    counts = {split: catalog.class_counts() for split, catalog in splits.items() if len(catalog)}
+    for label, name in enumerate(classes):
+        absent = [split for split in counts if not counts[split][label]]
+        if len(absent) == len(counts):
+            findings.add(Kind.UNUSED_CLASS, "", name)
+        elif absent:
+            findings.add(Kind.ABSENT_CLASS, "", f"{name} (not in {' or '.join(absent)})")
+        if "train" in counts and 0 < counts["train"][label] < RARE:
+            findings.add(Kind.RARE_CLASS, "", f"{name} ({plural(counts['train'][label], 'box')} in train)")
+
+
+def check_usable(splits: Mapping[str, Catalog], findings: Findings) -> None:
+    """Only where no other error explains it already."""
+    if any(findings.level(finding.kind) == "error" for finding in findings.items):
+        return
+    for split, catalog in splits.items():
+        if not len(catalog):
+            findings.add(Kind.UNUSABLE_SPLIT, "", f"{split} has no usable image. Add some, or name others in data.{split}")
+        elif split == "train" and not catalog.class_counts().any():
+            reason = "every box is crowd or difficult" if len(catalog.boxes) else "there is no usable box"
+            findings.add(Kind.UNUSABLE_SPLIT, "", f"train has no object to learn from: {reason}. Check the export")
+
+
+def input_sides(catalog: Catalog, min_size: int, max_size: int) -> np.ndarray:
+    """The square root of each object's area, in pixels of the resized image."""
+    sizes = np.maximum(catalog.sizes, 1)
+    scales = np.minimum(min_size / sizes.min(axis=1), max_size / sizes.max(axis=1))
+    sides = np.sqrt((catalog.boxes[:, 2:] - catalog.boxes[:, :2]).prod(axis=1))
+    return (sides * scales[catalog.box_images()])[~catalog.ignored]
+
+
+def fit_warnings(catalog: Catalog, model_config: Mapping[str, Any]) -> list[str]:
+    """What the model, as it is set up, cannot find in these labels; each with the setting that mends it."""
+    warnings = _size_warnings(catalog, model_config) if catalog.class_counts().any() else []
+    counts = np.bincount(catalog.box_images()[~catalog.ignored], minlength=1)
+    cap = model_config["max_detections"]
+    if counts.max() > cap:
+        warnings.append(
+            f"{plural(int((counts > cap).sum()), 'image')} with more objects than model.max_detections={cap} "
+            f"({catalog.path(int(counts.argmax())).name} has {counts.max():,}): the rest count as missed. "
+            f"Use model.max_detections={math.ceil(counts.max() * 1.2 / 50) * 50}."
+        )
+    return warnings
+
+
+def _size_warnings(catalog: Catalog, model_config: Mapping[str, Any]) -> list[str]:
+    min_size, max_size = int(np.max(model_config["min_size"])), model_config["max_size"]
+    sides = input_sides(catalog, min_size, max_size)
+    small = float(np.quantile(sides, _NOTABLE_SHARE / 2))
+    warnings = []
+
+    def share(marked: np.ndarray) -> str:
+        example = catalog.path(int(catalog.box_images()[~catalog.ignored][sides.argmin()])).name
+        return f"{marked.sum():,} of {plural(len(sides), 'object')} (the smallest is in {example})"
+
+    if (lost := sides < SMALLEST_INPUT_SIDE).mean() > _NOTABLE_SHARE:
+        larger = [math.ceil(size * SMALLEST_INPUT_SIDE / small / 32) * 32 for size in (min_size, max_size)]
+        remedy = "Use model.min_size={} model.max_size={}".format(*larger)
+        warnings.append(
+            f"{share(lost)} are too small for the input size: under {SMALLEST_INPUT_SIDE} px at "
+            f"model.min_size={min_size}. {remedy}{', or cut the images into tiles' if larger[0] > 1333 else ''}."
+        )
+    anchors = model_config["anchor_sizes"]
+    smallest = min(min(level) for level in anchors)
+    if (unmatched := sides < smallest / 2).mean() > _NOTABLE_SHARE:
+        wanted = max(int(small * 1.4), 4)
+        # Every level must keep the same number of anchors.
+        factor = wanted / smallest
+        levels = [[wanted, *anchors[0]]] if len(anchors) == 1 else [[round(a * factor) for a in each] for each in anchors]
+        if wanted < smallest:
+            warnings.append(
+                f"{share(unmatched)} are too small for the anchors: under half of the smallest, {smallest:g} px. "
+                f"Use 'model.anchor_sizes={str(levels).replace(' ', '')}', or a larger model.min_size."
+            )
+    return warnings

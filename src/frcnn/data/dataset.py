@@ -1,0 +1,201 @@
+"""From the `data` settings to checked catalogs: the one way in which every command opens a dataset."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frcnn import console
+from frcnn.data import checks
+from frcnn.data.catalog import Catalog, join
+from frcnn.data.classes import Classes, Declared
+from frcnn.data.findings import ERROR, Findings, Group, plural, some
+from frcnn.data.holdout import hold_out
+from frcnn.data.inspection import Inspector
+from frcnn.data.layout.site import FORMATS, Source
+from frcnn.data.layout.splits import SPLITS, Layout
+from frcnn.data.reading import Reader
+from frcnn.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    splits: dict[str, Catalog]  # all with the same classes
+    origins: dict[str, str]  # where each split comes from
+    format: str
+    root: Path | None
+    findings: Findings
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return next(iter(self.splits.values())).classes
+
+    def errors(self) -> list[Group]:
+        return [group for group in self.findings.groups() if group.level == ERROR]
+
+    def describe(self) -> str:
+        """Splits, classes, notices and warnings, in a few lines."""
+        warnings = [self.explain(group, 3) for group in self.findings.groups() if group.level != ERROR]
+        return "\n".join([self.overview(), *warnings])
+
+    def overview(self) -> str:
+        rows = [
+            (split, f"{len(each):,}", f"{len(each.boxes):,}", f"{each.ignored.sum():,}", self.short(self.origins[split]))
+            for split, each in self.splits.items()
+        ]
+        return "\n".join(
+            [
+                f"Data: {self.format}" + (f" in {self.root}" if self.root else ""),
+                console.table(("split", "images", "boxes", "of them ignored", "from"), rows),
+                f"{plural(len(self.classes), 'class')}: {some(list(self.classes), 20)}",
+                *map(self.short, self.findings.notices),
+            ]
+        )
+
+    def explain(self, group: Group, limit: int) -> str:
+        """The findings of one kind, with up to `limit` files."""
+        lines = [f"{group.level}: {group.title}. {group.remedy}".rstrip()]
+        entries = [self.short(": ".join(filter(None, (each.file, each.detail)))) for each in group.findings[: limit * 3]]
+        if all(not each.file and len(each.detail) < 50 for each in group.findings):
+            lines.append(some(entries + [""] * (len(group.findings) - len(entries)), limit * 3))
+        else:
+            lines += entries[:limit] + [f"and {len(group.findings) - limit:,} more"] * (len(group.findings) > limit)
+        return "\n  ".join(line.replace("\n", "\\n") for line in lines)
+
+    def short(self, text: str) -> str:
+        """With paths given from the root."""
+        return text.replace(f"{self.root}{os.sep}", "") if self.root and self.root.name else text
+
+    def refusal(self, limit: int = 5) -> UserError:
+        errors = self.errors()
+        lines = [f"The data{f' in {self.root}' if self.root else ''} cannot be used as it is."]
+        lines += [self.explain(group, limit).removeprefix("error: ") for group in errors]
+        if all(group.findings[0].kind.concerns_one_image for group in errors):
+            lines.append("To go on without these images, add data.skip_bad_images=true. `frcnn check` lists them all.")
+        return UserError("\n".join(lines))
+
+
+def open_dataset(
+    data_config: dict[str, Any],
+    *,
+    splits: Sequence[str] = ("train", "val"),
+    need_images: bool = True,
+    as_trained: bool = False,
+) -> Dataset:
+    """The wanted splits, after the cheap checks; a UserError if they cannot be used.
+
+    `as_trained` says that a model was trained on these settings, so that val must be what training held out.
+    """
+    skipping = bool(data_config.get("skip_bad_images"))
+    dataset = _load(data_config, splits, need_images, decode=skipping and need_images, trains=as_trained)
+    if dataset.errors():
+        raise dataset.refusal()
+    return dataset
+
+
+def audit_dataset(data_config: dict[str, Any]) -> Dataset:
+    """Every split that there is, with every image decoded. Errors are left among the findings."""
+    return _load(data_config, None, need_images=True, decode=True, trains=True)
+
+
+def _load(config: dict[str, Any], wanted: Sequence[str] | None, need_images: bool, decode: bool, trains: bool) -> Dataset:
+    findings = Findings(skipping=bool(config.get("skip_bad_images")))
+    if all(config.get(key) is None for key in ("root", *SPLITS)):
+        config = config | {"root": _demo_root(config)}
+    try:
+        layout = Layout(config, findings)
+        plan, derived = _plan(layout, wanted, trains or "train" in (wanted or ()))
+    except UserError as error:
+        raise UserError("\n".join(filter(None, [str(error), config.get("download")]))) from None
+    reader = Reader(
+        findings=findings,
+        inspector=Inspector(decode=decode),
+        need_images=need_images,
+        box_format=None if config.get("box_format") in (None, "auto") else config["box_format"],
+        size_mismatch=config.get("size_mismatch", "stop"),
+    )
+    splits = _read(plan, layout, reader, config.get("classes"))
+    origins = {split: some([str(source.location) for source in sources], 3) for split, sources in plan.items()}
+    if derived == "held out":
+        fraction = config.get("val_fraction", 0.2)
+        splits["train"], splits["val"] = hold_out(splits["train"], fraction, reader.inspector)
+        origins["val"] = "held out of train"
+        findings.notice(
+            f"Validation is held out of the training images: {len(splits['val']):,} of "
+            f"{len(splits['train']) + len(splits['val']):,}, by a stable hash of the file name "
+            f"(data.val_fraction={fraction}). To use other images, name them in data.val."
+        )
+    elif derived == "subtracted":
+        splits["train"] = splits["train"].select(np.flatnonzero(~np.isin(splits["train"].paths, splits["val"].paths)))
+        findings.notice("Training uses the images of trainval that are not in val.")
+    splits = {split: splits[split] for split in wanted or SPLITS if split in splits}
+    if need_images:
+        checks.check_copies(splits, reader.inspector, findings)
+    checks.check_classes(splits, findings)
+    checks.check_usable(splits, findings)
+    formats = " and ".join(dict.fromkeys(FORMATS[source.format] for sources in plan.values() for source in sources))
+    return Dataset(splits=splits, origins=origins, format=formats, root=layout.root, findings=findings)
+
+
+def _demo_root(config: dict[str, Any]) -> Path:
+    if config.get("images"):
+        raise UserError("data.images names images, but no labels.\nAdd data.root=FOLDER or data.train=FILE.")
+    from frcnn.data.demo import demo_root
+
+    return demo_root()
+
+
+def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[dict[str, list[Source]], str | None]:
+    """The sources to read for each split, and how val is then derived from train, if it is."""
+    plan, derived = {}, None
+    needed = wanted or ("train", "val")
+    if "train" in needed or "val" in needed:
+        val = layout.sources("val")
+        train = layout.sources("train") if trains or not val else []
+        if not train and val and trains and not layout.given["val"]:
+            layout.findings.notice(f"{val[0].name} is the only split with labels, so it is also trained on.")
+            train, val = val, []
+        joined = not layout.given["train"] and any(source.role == "trainval" for source in train)
+        derived = "held out" if not val else "subtracted" if joined and val[0].role == "val" else None
+        if "train" in needed or not val:
+            plan["train"] = train
+        if val and ("val" in needed or derived):
+            plan["val"] = val
+    if "test" in needed or (wanted is None and layout.sources("test")):
+        plan["test"] = layout.sources("test")
+    if wanted is None and not plan["train"] and not layout.root:  # checking only what was named
+        return {split: sources for split, sources in plan.items() if sources}, None
+    for split in (split for split, sources in plan.items() if not sources):
+        missing = "val" if split == "train" and "train" not in needed else split
+        raise UserError(
+            f"The data has no {missing} split. {layout.available()}\n"
+            f"Name a split, a label file or a folder in data.{missing}."
+        )
+    return plan, derived if "train" in plan else None
+
+
+def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, selection: object) -> dict[str, Catalog]:
+    declared: dict[str, list[Declared]] = {split: [] for split in plan}
+    parts: dict[str, list[Catalog]] = {split: [] for split in plan}
+    for split, sources in plan.items():
+        for source in sources:
+            labels = reader.labels(source, reader.findings)
+            declared[split].append(Declared.of(labels))
+            parts[split].append(reader.catalog(source, labels))
+    # VOC has no ids, so ours come from train and val, and must not depend on which splits are opened.
+    if any(None in source.ids.values() for sources in declared.values() for source in sources):
+        for split in {"train", "val"} - set(plan):
+            with suppress(UserError):
+                declared[split] = [Declared.of(reader.labels(each, Findings())) for each in layout.sources(split)]
+    classes = Classes({split: each for split, each in declared.items() if each}, selection, reader.findings)
+    splits = {}
+    for split, catalogs in parts.items():
+        splits[split] = join([classes.apply(catalog, declared[split]) for catalog in catalogs])
+        renumbered = not np.array_equal(splits[split].image_ids, np.concatenate([each.image_ids for each in catalogs]))
+        if renumbered and any(source.format == "coco" for source in plan[split]):
+            reader.findings.notice(f"Image ids repeat in {split}, so its images are numbered from 1 in our outputs.")
+    return splits

@@ -1,0 +1,68 @@
+"""Writing a catalog as COCO or VOC labels, which labelling tools and our own readers open."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+
+from frcnn.data.catalog import Catalog
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def to_coco(catalog: Catalog, names: Sequence[str] | None = None) -> dict[str, Any]:
+    """`names` replaces the images' file names, which are otherwise given from the folder that holds them all."""
+    image_ids = catalog.image_ids.tolist()
+    images = zip(image_ids, names or catalog.names(), catalog.sizes.tolist(), strict=True)
+    columns = (catalog.box_images(), catalog.labels, catalog.boxes, catalog.areas, catalog.ignored)
+    boxes = zip(*(column.tolist() for column in columns), strict=True)
+    return {
+        "info": {},
+        "images": [{"id": id_, "file_name": name, "width": w, "height": h} for id_, name, (h, w) in images],
+        "categories": [{"id": id_, "name": name} for id_, name in zip(catalog.class_ids, catalog.classes, strict=True)],
+        "annotations": [
+            {
+                "id": number,
+                "image_id": image_ids[image],
+                "category_id": catalog.class_ids[label],
+                "bbox": [round(value, 9) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "area": area,
+                "iscrowd": int(ignored),
+            }
+            for number, (image, label, (x1, y1, x2, y2), area, ignored) in enumerate(boxes, 1)
+        ],
+    }
+
+
+def write_coco(catalog: Catalog, file: Path, names: Sequence[str] | None = None) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(to_coco(catalog, names)), encoding="utf-8")
+
+
+def write_voc(catalog: Catalog, folder: Path, names: Sequence[str] | None = None) -> None:
+    """One file for each image, in sub-folders like the images'."""
+    written: set[str] = set()
+    for index, name in enumerate(map(PurePosixPath, names or catalog.names())):
+        root = Element("annotation")
+        _add(root, filename=name.name, path=catalog.path(index))
+        height, width = catalog.sizes[index]
+        _add(SubElement(root, "size"), width=width, height=height, depth=3)
+        rows = catalog.rows(index)
+        for box, label, ignored in zip(catalog.boxes[rows], catalog.labels[rows], catalog.ignored[rows], strict=True):
+            element = SubElement(root, "object")
+            _add(element, name=catalog.classes[label], difficult=int(ignored))
+            xmin, ymin, xmax, ymax = (f"{value:.10g}" for value in box + (1, 1, 0, 0))  # noqa: RUF005
+            _add(SubElement(element, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
+        stem = str(name.with_suffix(""))
+        file = folder / f"{name if stem.lower() in written else stem}.xml"  # a.jpg and a.png must not share a.xml
+        written.add(stem.lower())
+        file.parent.mkdir(parents=True, exist_ok=True)
+        indent(root)
+        ElementTree(root).write(file, encoding="utf-8")
+
+
+def _add(parent: Element, **children: object) -> None:
+    for tag, value in children.items():
+        SubElement(parent, tag).text = _NOT_IN_XML.sub("\ufffd", str(value))

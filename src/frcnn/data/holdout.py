@@ -1,0 +1,58 @@
+"""Holding validation images out of the training images, by a stable hash of their names."""
+
+import hashlib
+import os
+import re
+import unicodedata
+
+import numpy as np
+
+from frcnn.data.catalog import Catalog
+from frcnn.data.inspection import Inspector
+
+_COMPARED_BYTES = 200 << 20  # up to this much is decoded to find copies that were resized or saved again
+_ROBOFLOW_VARIANT = re.compile(r"\.rf\.[0-9a-z]{20,}$", re.I)  # its augmented copies differ only here
+
+
+def hold_out(catalog: Catalog, fraction: float, inspector: Inspector) -> tuple[Catalog, Catalog]:
+    """Train and val. An image stays on its side when others are added, and its copies go with it."""
+    paths = [os.fsdecode(path) for path in catalog.paths.tolist()]
+    draws = np.array([_draw(path) for path in paths])
+    pairs = inspector.identical(paths)
+    if sum(inspector.headers[path].length for path in paths if path in inspector.headers) <= _COMPARED_BYTES:
+        pairs += inspector.lookalikes(paths)
+    grouped = _joined(draws, pairs)
+    if len(np.unique(grouped)) > 1:  # or else all are copies of one picture, and cannot be kept apart
+        draws = grouped
+    held = draws < fraction
+    has_objects = np.bincount(catalog.box_images()[~catalog.ignored], minlength=len(catalog)) > 0
+    options = np.unique(draws[has_objects])
+    options = options if len(options) > 1 else np.unique(draws)
+    if len(options) > 1:  # however few there are, each side gets one
+        held = (held | (draws == options[0])) & (draws != options[-1])
+    else:
+        held[:] = False
+    return catalog.select(np.flatnonzero(~held)), catalog.select(np.flatnonzero(held))
+
+
+def _draw(path: str) -> float:
+    """From 0 to 1."""
+    stem = _ROBOFLOW_VARIANT.sub("", os.path.splitext(path.rpartition(os.sep)[2])[0])  # noqa: PTH122
+    digest = hashlib.sha256(unicodedata.normalize("NFC", stem).encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:6]) / 2**48
+
+
+def _joined(draws: np.ndarray, pairs: list[tuple[int, int]]) -> np.ndarray:
+    """One draw for each group of images that pairs, or equal draws, connect."""
+    parent = {draw: draw for draw in draws.tolist()}
+
+    def root(draw: float) -> float:
+        while parent[draw] != draw:
+            parent[draw] = draw = parent[parent[draw]]
+        return draw
+
+    for one, other in pairs:
+        # The choice must not favour low draws, or large groups would always be held out.
+        kept, merged = sorted((root(draws[one]), root(draws[other])), key=lambda draw: draw * 2**24 % 1)
+        parent[merged] = kept
+    return np.array([root(draw) for draw in draws.tolist()])

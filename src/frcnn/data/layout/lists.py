@@ -1,0 +1,248 @@
+"""Splits that are declared: by lists of names (ImageSets/Main, train.txt), in data.yaml or in obj.data."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from frcnn.data.findings import Kind, plural
+from frcnn.data.formats.names import is_name_list, read_darknet_settings, read_yaml
+from frcnn.data.formats.text import MAX_DATASET_FILE_BYTES, read_lines
+from frcnn.data.layout.discovery import placed
+from frcnn.data.layout.finder import Finder
+from frcnn.data.layout.site import Item, Site, Source, is_darknet_settings, is_yolo_settings
+from frcnn.data.layout.tree import stem_of
+from frcnn.data.layout.vocabulary import fold, is_structural, role_of
+
+_MARKED = re.compile(r"(.*\S)\s+(-1|0|\+?1)")  # a line of a list for one class: the name, and whether it shows one
+_OTHER_TASKS = {"action", "layout", "segmentation"}
+
+
+class _Declared(NamedTuple):
+    name: str
+    location: Path
+    targets: tuple[Path, ...]  # lists, or folders of images
+
+
+def apply_lists(site: Site, sources: list[Source]) -> list[Source]:
+    """The sources, with folders of label files replaced by the splits that are declared for them."""
+    result = [source for source in sources if not source.items]
+    taken = {str(source.location) for source in result} | {item.label for each in sources for item in each.items}
+    for format_name in ("voc", "yolo"):
+        folders = [source for source in sources if source.format == format_name]
+        if folders:
+            by_pool = defaultdict(list)
+            for declared in _declarations(site, format_name, taken):
+                base = _base_of(declared.location, sources)
+                if any(source.location.is_relative_to(base) for source in folders):
+                    by_pool[base].append(declared)
+            listed = [
+                source
+                for base, declared in by_pool.items()
+                for source in _Pool(base, folders).split(declared, warn=len({s.format for s in sources}) == 1)
+            ]
+            result += listed + _remainder(folders, listed)
+    return result
+
+
+def from_list(file: Path, sources: list[Source]) -> list[Source]:
+    """What a list that the user named selects, for each format in which it selects something."""
+    found: list[Source] = []
+    base = _base_of(file, [source for source in sources if source.items])
+    for format_name in ("voc", "yolo"):
+        if folders := [each for each in sources if each.format == format_name and each.location.is_relative_to(base)]:
+            found += _Pool(base, folders).split([_Declared(file.stem, file, (file,))], warn=False)
+    return found
+
+
+def items_in(folder: Path, source: Source) -> list[Item]:
+    """Those whose image or label file lies below the folder."""
+    prefix = f"{folder}{os.sep}"
+    inside = [item for item in source.items if any(isinstance(path, str) and path.startswith(prefix) for path in item)]
+    whole = inside and sum(isinstance(item.image, str) for item in source.items) <= len(inside)
+    return list(source.items) if whole else inside
+
+
+def _declarations(site: Site, format_name: str, taken: set[str | None]) -> Iterator[_Declared]:
+    settled = list(dict.fromkeys(_from_settings(site))) if format_name == "yolo" else []
+    yield from {(role_of(each.name), each.targets): each for each in settled}.values()
+    used = {target for each in settled for target in each.targets}
+    for folder, names in site.tree.others.items():
+        parts = [fold(part) for part in folder.parts[-2:]]
+        if parts[0] == "imagesets" and parts[-1] in _OTHER_TASKS:
+            continue
+        roles = {role_of(each.name) for each in settled if folder.is_relative_to(each.location.parent)}
+        for name in names:
+            if not name.lower().endswith(".txt") or f"{folder}{os.sep}{name}" in taken or is_name_list(name):
+                continue
+            role, file = role_of(name) or role_of(stem_of(name).rpartition("_")[2]), folder / name
+            is_list = role or "imagesets" in parts or fold(name) == "default.txt"
+            if is_list and file not in used and role not in roles:
+                yield _Declared(stem_of(name), file, (file,))
+
+
+def _from_settings(site: Site) -> Iterator[_Declared]:
+    files = [(file, read_yaml) for file in site.tree.files(".yaml", ".yml") if is_yolo_settings(file)]
+    files += [(file, read_darknet_settings) for file in site.tree.files(".data") if is_darknet_settings(file)]
+    for file, read in files:
+        for key, value in read(file).items():
+            written = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+            written = [each for each in written if each not in ("", "null", "~", "None")]
+            if not role_of(key) or not written:
+                continue
+            targets = {each: _nearest(each, file.parent, site.root) for each in written}
+            for missing in (each for each, target in targets.items() if target is None):
+                site.findings.notice(f"{file} gives `{key}: {missing}`, which is not there, so that is ignored.")
+            if found := tuple(target for target in targets.values() if target is not None):
+                yield _Declared(key, found[0] if len(found) == 1 and found[0].is_file() else file, found)
+
+
+def _nearest(written: str, folder: Path, root: Path) -> Path | None:
+    """The longest end of a path from another machine that exists here."""
+    parts = [part for part in written.replace("\\", "/").split("/") if part.strip(".") and ":" not in part]
+    bases = [each for each in (folder, *folder.parents) if each.is_relative_to(root)]
+    for start in range(len(parts)):
+        if start and role_of(parts[start - 1]) and is_structural(parts[start - 1]):
+            break  # without its split's name, `valid/images` would be some other folder
+        for base in bases:
+            if os.path.exists(path := base.joinpath(*parts[start:])):  # noqa: PTH110 (Path.exists can raise)
+                return path
+    return None
+
+
+def _base_of(location: Path, folders: list[Source]) -> Path:
+    """The nearest folder above a list that has labels below it."""
+    above = (each for each in location.parents if any(source.location.is_relative_to(each) for source in folders))
+    return next(above, location.parent)
+
+
+class _Pool:
+    """The labelled images below one folder, from which lists choose."""
+
+    def __init__(self, base: Path, folders: list[Source]) -> None:
+        self.base = base
+        self.folders = [source for source in folders if source.location.is_relative_to(base)]
+        self.site = self.folders[0].site
+        items = [item for source in self.folders for item in source.items]
+        self.by_path = {path: item for item in items for path in item if isinstance(path, str)}
+        listing = defaultdict(list)
+        for folder, _, name in (item.label.rpartition(os.sep) for item in items if item.label):
+            listing[folder].append(name)
+        self.labels = Finder({Path(folder): names for folder, names in listing.items()}, self.site.root)
+
+    def split(self, declarations: list[_Declared], *, warn: bool) -> Iterator[Source]:
+        per_class = [each for each in declarations if self._is_per_class(each)]
+        plain = [each for each in declarations if each not in per_class]
+        roles = set()
+        for declared in plain:
+            items, stale = [], []
+            for target in declared.targets:
+                if target.is_dir():
+                    items += [item for source in self.folders for item in items_in(target, source)]
+                else:
+                    found = self._find(_names(target), declared.name)
+                    items += [item for item in found.values() if item]
+                    stale += [(target, name) for name, item in found.items() if not item]
+            if any(item.label for item in items):
+                roles.add(role_of(declared.name))
+                yield replace(self._source(declared, items), stale=tuple(stale))
+            elif warn:
+                where = ", ".join(map(str, declared.targets))
+                self.site.findings.notice(f"The split list {where} matches no labelled file, so it is ignored.")
+        if "train" not in roles and "trainval" not in roles:
+            yield from self._merge([each for each in per_class if role_of(_split_of(each)) not in roles])
+
+    def _is_per_class(self, declared: _Declared) -> bool:
+        if "_" not in declared.name or declared.targets != (declared.location,):
+            return False
+        with_marks = [line for line in _lines(declared.location)[:20] if not self.labels.knows(line)]
+        return bool(with_marks) and all(map(_MARKED.fullmatch, with_marks))
+
+    def _merge(self, lists: list[_Declared]) -> Iterator[Source]:
+        """VoTT splits each class apart, so lists may disagree. One that says the class is present has the say."""
+        claims: dict[str, dict[str, bool]] = defaultdict(dict)
+        for declared in lists:
+            split = _split_of(declared)
+            for match in filter(None, map(_MARKED.fullmatch, _lines(declared.location))):
+                claims[match[1]][split] = claims[match[1]].get(split, False) or match[2] != "-1"
+        chosen, disputed = defaultdict(list), 0
+        for name, splits in claims.items():
+            rivals = [split for split in splits if role_of(split) in ("train", "val")]
+            winner = max(rivals, key=lambda split: (splits[split], role_of(split) == "train"), default=None)
+            disputed += len(rivals) > 1
+            for split in (split for split in splits if split == winner or split not in rivals):
+                chosen[split].append(name)
+        if disputed:
+            self.site.findings.notice(
+                f"The lists by class put {plural(disputed, 'image')} in both train and val; each is kept on one side."
+            )
+        for split, names in chosen.items():
+            location = next(each.location for each in lists if _split_of(each) == split)
+            found = self._find(names, split)
+            if any(item and item.label for item in found.values()):
+                source = self._source(_Declared(split, location, ()), [item for item in found.values() if item])
+                yield replace(source, stale=tuple((location, name) for name, item in found.items() if not item))
+            else:
+                self.site.findings.notice(f"The split list {location} matches no labelled file, so it is ignored.")
+
+    def _find(self, names: Sequence[str], split: str) -> dict[str, Item | None]:
+        def lookup(finder: Finder) -> list[object]:
+            return list(finder.locate(names, near=self.base, role=role_of(split)))
+
+        found: dict[str, Item | None] = {}
+        for name, image, label in zip(names, lookup(self.site.finder), lookup(self.labels), strict=True):
+            known = [self.by_path[path] for path in (image, label) if isinstance(path, str) and path in self.by_path]
+            found[name] = known[0] if known else Item(None, image) if isinstance(image, str) else None
+        return found
+
+    def _source(self, declared: _Declared, items: list[Item]) -> Source:
+        around = placed(replace(self.folders[0], location=self.base / "_"), self.site.root.parent)
+        role = role_of(declared.name)
+        if role is None and around.role is not None and is_structural(self.base.name):  # train/ImageSets/Main/default
+            name, role, home = around.name, around.role, around.home
+        else:
+            name, home = declared.name, around.home if is_structural(self.base.name) else self.base
+        unique = tuple(dict.fromkeys(items))
+        return replace(self.folders[0], location=declared.location, home=home, name=name, role=role, items=unique)
+
+
+def _split_of(declared: _Declared) -> str:
+    return declared.name.rpartition("_")[2]
+
+
+def _lines(file: Path) -> list[str]:
+    return [line for line in read_lines(file, MAX_DATASET_FILE_BYTES) if line and not line.startswith("#")]
+
+
+def _names(file: Path) -> list[str]:
+    """Without what may follow a name: its label file, or its mark for a class."""
+    lines = [re.sub(r"(?<=\.\w{3})\s+\S+\.(xml|txt)$", "", line).strip('"') for line in _lines(file)]
+    marked = [_MARKED.fullmatch(line) for line in lines]
+    if all(marked) and (len(lines) > 2 or any(line.endswith("-1") for line in lines) or "_" in file.name):
+        return [match[1] for match in marked if match]
+    return lines
+
+
+def _remainder(folders: list[Source], listed: list[Source]) -> list[Source]:
+    """What no list names: a split of its own if there is none like it, or else a warning."""
+    named = {item for source in listed for item in source.items}
+    kept = []
+    for folder in folders:
+        rest = tuple(item for item in folder.items if item not in named)
+        siblings = [source for source in listed if folder.location.is_relative_to(source.home)]
+        roles = {source.role for source in siblings}
+        trains = bool(roles & {"train", "trainval", None})
+        untouched = len(rest) == len(folder.items)
+        if not siblings or (untouched and folder.role is not None and folder.role not in roles):
+            kept.append(folder)
+        elif any(item.label for item in rest) and not trains and folder.role in (None, "train"):
+            kept.append(replace(folder, items=rest, home=siblings[0].home))
+        elif untouched and folder.home != siblings[0].home and folder.role is None:
+            kept.append(folder)
+        else:
+            for item in (item for item in rest if item.label):
+                folder.site.findings.add(Kind.UNLISTED_IMAGE, item.label)
+    return kept

@@ -1,0 +1,245 @@
+"""Which sources make up train, val and test: those that the settings name, or else those that the layout shows."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from frcnn import shell
+from frcnn.data.findings import Findings, some
+from frcnn.data.layout.discovery import file_source, find_sources, placed
+from frcnn.data.layout.lists import apply_lists, from_list, items_in
+from frcnn.data.layout.site import FORMATS, Site, Source
+from frcnn.data.layout.sniffing import explain_absence, is_image_list
+from frcnn.data.layout.tree import absolute
+from frcnn.data.layout.vocabulary import fold, is_plain_split, role_of, roles_clash
+from frcnn.errors import UserError
+
+SPLITS = ("train", "val", "test")
+
+
+class Layout:
+    def __init__(self, config: dict[str, Any], findings: Findings) -> None:
+        self.findings = findings
+        self.format = config.get("format") if config.get("format") in FORMATS else None
+        self.given = {split: _as_list(config.get(split)) for split in SPLITS}
+        self.root = _folder("data.root", config["root"], None) if config.get("root") else None
+        self.image_folders = [_folder("data.images", each, self.root) for each in _as_list(config.get("images"))]
+        self.site = Site(self.root, findings, image_folders=self.image_folders) if self.root else None
+        self._sites: dict[Path, Site] = {}
+        self._found: dict[Site, list[Source]] = {}
+        self._chosen: dict[str, list[Source]] = {}
+
+    def sources(self, split: str) -> list[Source]:
+        """Empty if there is no such split."""
+        if split not in self._chosen:
+            named = [source for each in self.given[split] for source in self._resolve(split, each)]
+            self._chosen[split] = list(dict.fromkeys(named)) or self._from_layout(split)
+        return self._chosen[split]
+
+    def available(self) -> str:
+        names = [_qualified(source, self._listed) for source in self._listed]
+        return f"{self.root} has: {some(names, 12)}." if names else ""
+
+    def _from_layout(self, split: str) -> list[Source]:
+        if self.site is None:
+            return []
+        found = []
+        by_home = defaultdict(list)
+        for source in self._dataset:
+            by_home[source.home].append(source)
+        for members in by_home.values():
+            for role in ("train", "trainval", None) if split == "train" else (split,):
+                if options := [each for each in members if each.role == role and not self._named_elsewhere(each, split)]:
+                    found.append(self._only(split, options))
+                    break
+        if split == "val" and self.given["train"]:
+            trained = self.sources("train")
+            if any(each.role in ("val", "trainval") or each.location in _locations(found) for each in trained):
+                return []
+            found = [each for each in found if each.home in {source.home for source in trained}]
+        if split == "train" and found:
+            self._mention_unused(found)
+        return found
+
+    def _named_elsewhere(self, source: Source, split: str) -> bool:
+        others = [other for other in SPLITS if other != split and self.given[other] and source.role is None]
+        return any(source.location in _locations(self.sources(other)) for other in others)
+
+    def _only(self, split: str, options: list[Source]) -> Source:
+        plain = [each for each in options if is_plain_split(each.name)]
+        if len(options) > 1 and len(plain) != 1:
+            raise self._ambiguity(f"{len(options)} candidates for {split}", split, [[each] for each in options])
+        return (plain or options)[0]
+
+    def _mention_unused(self, train: list[Source]) -> None:
+        unused = [each for each in self._dataset if each not in train and not is_plain_split(each.name)]
+        unused = [each for each in unused if each.role in (None, "train") and not self._named_elsewhere(each, "train")]
+        if unused:
+            where = some([self._relative(each.location) for each in unused])
+            self.findings.notice(f"Not used: {where}. Name it in data.train, data.val or data.test to use it.")
+
+    @cached_property
+    def _listed(self) -> list[Source]:
+        return apply_lists(self.site, self._all_in(self.site)) if self.site else []
+
+    def _all_in(self, site: Site) -> list[Source]:
+        if site not in self._found:
+            self._found[site] = [each for each in find_sources(site) if self.format in (None, each.format)]
+        return self._found[site]
+
+    @cached_property
+    def _dataset(self) -> list[Source]:
+        """The sources of the one dataset under the root, or of the one that a named split belongs to."""
+        assert self.site is not None
+        named = [source for split in SPLITS if self.given[split] for source in self.sources(split)]
+        candidates = _datasets(self._listed)
+        keys = {_dataset_key(source) for source in named if source.site is self.site}
+        chosen = [members for key, members in candidates.items() if key in keys] or list(candidates.values())
+        if self.given["train"] and len(chosen) != 1:
+            return []
+        if not chosen:
+            wanted = FORMATS[self.format] if self.format else "COCO, VOC or YOLO"
+            raise UserError(f"data.root: {self.root} holds no {wanted} labels.\n{explain_absence(self.site.tree)}")
+        if len(chosen) > 1:
+            raise self._ambiguity(f"{len(chosen)} datasets", "train", chosen)
+        return chosen[0]
+
+    def _resolve(self, split: str, text: str) -> list[Source]:
+        path = _existing(text, self.root)
+        if path is not None and path.is_file():
+            return [self._from_file(split, path)]
+        outside = path is not None and not (self.root and path.is_relative_to(self.root))
+        if (not outside or len(Path(text).parts) == 1) and (named := self._by_name(split, text)):
+            return named
+        if path is None:
+            nor = f", nor a split. {self.available()}" if self.available() else "."
+            raise UserError(f"data.{split}: there is no file or folder {text}{nor}")
+        return self._from_folder(split, path)
+
+    def _by_name(self, split: str, text: str) -> list[Source]:
+        """`val`, `val2017`, `minival` or `VOC2007/test`."""
+        home, _, name = fold(text.replace("\\", "/").rstrip("/")).rpartition("/")
+        among = [each for each in self._listed if not home or fold(each.home.name) == home]
+        found = (
+            [each for each in among if fold(each.name) == name]
+            or [each for each in among if fold(each.name).rstrip("0123456789") == name]
+            or [each for each in among if name.isalpha() and is_plain_split(name) and each.role == role_of(name)]
+        )
+        years = {fold(each.home.name) for each in found if _is_voc_year(each)}
+        if len(found) > 1 and len(years) < len(found):
+            raise self._ambiguity(f"{len(found)} splits called {text}", split, [[each] for each in found])
+        return found
+
+    def _from_file(self, split: str, file: Path) -> Source:
+        site = self._site_of(file.parent)
+        if file.suffix.lower() in (".xml", ".yaml", ".yml", ".data"):
+            raise UserError(f"data.{split}: {file} is only a part of a dataset.\nName its folder with data.root.")
+        is_text = file.suffix.lower() in (".txt", ".list", ".lst")
+        if not is_text or is_image_list(file):
+            return placed(file_source(site, "lines" if is_text else "coco", file), site.root)
+        found = from_list(file, self._all_in(site))
+        if not found:
+            raise UserError(f"data.{split}: no name in {file} matches a label file under {site.root}.")
+        if len(found) > 1:
+            raise UserError(f"data.{split}: {file} fits VOC and YOLO labels.\nAdd data.format=voc or data.format=yolo.")
+        return found[0]
+
+    def _from_folder(self, split: str, folder: Path) -> list[Source]:
+        site = self._site_of(folder)
+        everything = self._all_in(site)
+        listed = self._listed if site is self.site else apply_lists(site, everything)
+        found = [each for each in listed if each.location.is_relative_to(folder)]
+        if not any(each.location.is_file() for each in found):
+            parts = [replace(each, items=tuple(items_in(folder, each))) for each in everything]
+            found = [each for each in parts if each.items] or [each for each in listed if each.name == folder.name]
+        if not found:
+            raise UserError(f"data.{split}: {folder} holds no labels, and no labels belong to its images.")
+        if len({each.role for each in found}) > 1:
+            fitting = [each for each in found if each.role and not roles_clash(each.role, split)]
+            found = [each for each in fitting if each.role == split] or fitting or found
+        joinable = len({(each.format, each.role) for each in found}) == 1 and all(each.items for each in found)
+        if len(found) > 1 and not joinable:
+            raise self._ambiguity(f"{len(found)} candidates for {split}", split, [[each] for each in found], folder)
+        return found
+
+    def _site_of(self, folder: Path) -> Site:
+        if self.site is not None and folder.is_relative_to(self.site.root):
+            return self.site
+        if folder not in self._sites:
+            images = self.image_folders
+            self._sites[folder] = Site(folder, self.findings, image_folders=images, widen=True, fallback=self.site)
+        return self._sites[folder]
+
+    def _ambiguity(self, what: str, split: str, options: list[list[Source]], where: Path | None = None) -> UserError:
+        lines = [f"{where or self.root} holds {what}. Choose with one of these:"]
+        for members in options[:20]:
+            first = next((each for each in members if each.role == split), members[0])
+            others = [each for option in options if option is not members for each in option]
+            if first.site.tree.has_images_below(first.home) and not any(
+                each.location.is_relative_to(first.home) for each in others
+            ):
+                key, value = "data.root", shell.short_path(first.home)
+            elif all(each.format != first.format for each in others):
+                key, value = "data.format", first.format
+            else:
+                key, value = f"data.{split}", self._relative(first.location)
+            holds = some([self._relative(each.location) for each in members], 3)
+            lines.append(f"  {shell.join(shell.override(key, value))}  ({FORMATS[first.format]}: {holds})")
+        if len({each.format for option in options for each in option}) == 1 and all(len(o) == 1 for o in options):
+            both = [self._relative(option[0].location) for option in options[:20]]
+            lines.append(f"If they belong together, join them: {shell.join(shell.override(f'data.{split}', both))}")
+        return UserError("\n".join(lines))
+
+    def _relative(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix() if self.root and path.is_relative_to(self.root) else str(path)
+
+
+def _datasets(sources: list[Source]) -> dict[tuple[str, Path | None], list[Source]]:
+    grouped = defaultdict(list)
+    for source in sources:
+        grouped[_dataset_key(source)].append(source)
+    return grouped
+
+
+def _dataset_key(source: Source) -> tuple[str, Path | None]:
+    """The years of the VOC challenge are one dataset."""
+    return source.format, None if _is_voc_year(source) else source.home
+
+
+def _is_voc_year(source: Source) -> bool:
+    return source.format == "voc" and bool(re.fullmatch(r"voc20\d\d", fold(source.home.name)))
+
+
+def _qualified(source: Source, among: Sequence[Source]) -> str:
+    several = len({each.home for each in among}) > 1
+    return f"{source.home.name}/{source.name}" if several and source.location != source.home else source.name
+
+
+def _locations(sources: Sequence[Source]) -> set[Path]:
+    return {source.location for source in sources}
+
+
+def _as_list(value: object) -> list[str]:
+    return [] if value is None else [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
+
+
+def _existing(text: str, root: Path | None) -> Path | None:
+    """Relative to the root, or else to the working directory."""
+    options = [absolute(text)] if root is None or text.startswith("~") else [absolute(root / text), absolute(text)]
+    return next(filter(os.path.exists, options), None)
+
+
+def _folder(key: str, text: object, root: Path | None) -> Path:
+    path = _existing(str(text), root)
+    if path is None:
+        raise UserError(f"{key}: the folder {absolute(str(text))} does not exist.\nCheck the path.")
+    if not path.is_dir():
+        remedy = shell.join(shell.override(key, path.parent))
+        packed = path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+        raise UserError(f"{key}: {path} is a file, not a folder.\n" + ("Unpack it first." if packed else f"Use {remedy}."))
+    return path
