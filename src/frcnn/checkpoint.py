@@ -38,7 +38,8 @@ def read_tensor_file(path: Path) -> Any:
         except MemoryError:
             raise
         except Exception as error:  # a damaged file can make the unpickler raise nearly anything
-            if isinstance(error, pickle.UnpicklingError) and (needed := re.search(r"GLOBAL ([\w.]+)", str(error))):
+            needed = re.search(r"GLOBAL (\w+\.[\w.]+)", str(error))
+            if needed and isinstance(error, pickle.UnpicklingError):
                 raise UserError(
                     f"{path} is refused: it holds a Python object ({needed[1]}), and loading that could run code.\n"
                     "Only files that load with weights_only=True are read. Save it again with tensors and plain values."

@@ -76,15 +76,16 @@ class Loader:
     def _batches(self) -> Iterator[Batch]:
         try:
             for batch in self._start():
-                for failure in (sample for sample in batch if isinstance(sample, Exception)):
-                    raise failure
+                for sample in batch:
+                    if isinstance(sample, Exception):
+                        raise sample
                 yield batch
         except (RuntimeError, EOFError, ConnectionError) as error:
             if explained := self._explain(error):
                 raise explained from None
             raise
 
-    def _start(self) -> Iterator[Batch]:
+    def _start(self) -> Iterator[list[Any]]:
         if self._workers or not self._loader.num_workers:
             return iter(self._loader)
         others = multiprocessing.active_children()

@@ -47,7 +47,8 @@ class Dashboard(Callback):
         latest, step = self._module.latest, trainer.global_step
         if batch is None or latest is None or not self._module.between_steps:
             return
-        if step == 1 or trainer.should_stop or step % max(1, trainer.log_every_n_steps) == 0:
+        interval = self._module.config["trainer"]["log_every_n_steps"]
+        if step == 1 or trainer.should_stop or (interval and step % interval == 0):
             self._add("train", {"loss": sum(latest.losses.values()), **latest.losses, "lr": latest.rate})
             memory = peak_memory(self._module.device)
             speed = {"images_per_second": self._pace.images_per_second, "data_wait_share": self._pace.waiting_share}

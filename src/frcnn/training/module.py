@@ -31,7 +31,7 @@ class Step(NamedTuple):
 
 
 class Validated(NamedTuple):
-    index: int
+    image: int  # its index in the catalog
     detections: Detections
     loss: float | None
 
@@ -110,7 +110,7 @@ class DetectorModule(LightningModule):
         if self.between_steps and self.average is not None:
             update_average(self.average, self.model, step=self.global_step, decay=self.config["ema"]["decay"])
 
-    def validation_step(self, batch: Batch) -> list[Validated]:
+    def validation_step(self, batch: Batch) -> dict[str, list[Validated]]:
         """One image at a time and without autocast, so that the scores are those of `frcnn eval`."""
         model = self.model if self.average is None else self.average
         validated = []
@@ -123,7 +123,7 @@ class DetectorModule(LightningModule):
                     loss = sum(float(term) for term in model.losses([sample.image], [sample.target]).values())
                 kept = found._replace(features=found.features.new_empty(0))
                 validated.append(Validated(sample.index, Detections(*map(Tensor.cpu, kept)), loss))
-        return validated
+        return {"validated": validated}
 
     def is_over(self, step: int) -> bool:
         return self.length.share_done(step) >= 1 or self.is_out_of_patience(step)

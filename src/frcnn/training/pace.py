@@ -29,7 +29,11 @@ class Pace(Callback):
     def on_train_start(self, *_: Any) -> None:
         self._mark = time.perf_counter()
 
-    on_train_epoch_start = on_validation_start = on_train_start
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self._mark = time.perf_counter()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self._mark = time.perf_counter()
 
     def on_validation_end(self, *_: Any) -> None:
         now = time.perf_counter()

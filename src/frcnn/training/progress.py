@@ -68,7 +68,9 @@ class Progress(Callback):
                 f"  lr {self._module.latest.rate:.2e}",
             )
 
-    def on_validation_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int) -> None:  # type: ignore[override]
+    def on_validation_batch_end(
+        self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         assert self._module.data.val is not None
         images = len(self._module.data.val)
         done = min(images, (batch_idx + 1) * self._module.data.batches.batch_size)

@@ -72,7 +72,7 @@ class RunState(Callback):
         return checkpoint | {"state_dict": self._weights(checkpoint), "loops": {"fit_loop": loops}, "lr_schedulers": []}
 
     def _weights(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
-        weights = dict(checkpoint.get(_TRAINING_WEIGHTS, checkpoint["state_dict"]))
+        weights = dict(checkpoint.get(_TRAINING_WEIGHTS) or checkpoint["state_dict"])
         if self._module.average is not None:
             weights |= {f"average.{name}": weight for name, weight in model_weights(checkpoint).items()}
         return weights

@@ -26,14 +26,16 @@ class Scoring(Callback):
         self._validated: list[Validated] = []
         self.latest: Scored | None = None
 
-    def on_validation_batch_end(self, trainer: Trainer, _: Any, outputs: Any, *args: Any, **kwargs: Any) -> None:
-        self._validated += outputs
+    def on_validation_batch_end(
+        self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._validated += outputs["validated"]
 
     def on_validation_epoch_end(self, trainer: Trainer, _: Any) -> None:
         module, validated, self._validated = self._module, self._validated, []
         own_losses = [each.loss for each in validated if each.loss is not None]
         shards = ranks.gather(
-            (Results.from_detections({each.index: each.detections for each in validated}), own_losses)
+            (Results.from_detections({each.image: each.detections for each in validated}), own_losses)
         )
         results = _joined([shard for shard, _ in shards])
         losses = sorted(loss for _, shard in shards for loss in shard)  # so that the sum is the same on any ranks

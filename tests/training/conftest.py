@@ -1,0 +1,33 @@
+import itertools
+
+import pytest
+import torch
+
+from frcnn.data.demo import write_shapes
+from tests.training.harness import Run
+
+
+@pytest.fixture(scope="session")
+def seven_images(tmp_path_factory):
+    """No batch size above 1 divides either split."""
+    folder = tmp_path_factory.mktemp("seven")
+    write_shapes(folder, counts={"train": 7, "val": 5})
+    return folder
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """As in the processes that the tests start, so that results can be compared bit for bit."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def new_run(seven_images, tmp_path, monkeypatch):
+    """Makes runs of 2 epochs with 4 batches each."""
+    monkeypatch.chdir(tmp_path)
+    numbers = itertools.count()
+    return lambda *settings, data=seven_images: Run(tmp_path / f"run{next(numbers)}", data, *settings)

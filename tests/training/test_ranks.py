@@ -1,0 +1,86 @@
+"""DDP on CPU ranks: what happens inside `fit`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.training.harness import after_each_batch, differences, process, recording, stop_after
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="watches processes through /proc")
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_resume_is_exact(new_run, seven_images, tmp_path, ranks):
+    """Only one image has objects and the last batch has one image, so ranks get empty images, or none."""
+    data = shutil.copytree(seven_images, tmp_path / "data")
+    file = data / "train" / "_annotations.coco.json"
+    labels = json.loads(file.read_text())
+    file.write_text(
+        json.dumps(labels | {"annotations": [box for box in labels["annotations"] if box["image_id"] == 1]})
+    )
+    settings = (f"trainer.devices={ranks}", f"data.batch_size={ranks}", "ema.decay=0.9", "data.num_workers=1")
+    unbroken, run = new_run(*settings, "trainer.accumulate_grad_batches=2", data=data), new_run()
+
+    # One pass gives both: the unbroken run, and the folder that a kill after its first step would leave.
+    copy = f"import shutil; shutil.copytree({str(unbroken.folder)!r}, {str(run.folder)!r})"
+    prelude = after_each_batch(f"if step == 2 and rank == 0 and not os.path.exists({str(run.folder)!r}): {copy}")
+    with process(tmp_path, *unbroken.start_arguments, "checkpoint.every_n_steps=1", prelude=prelude) as training:
+        output = training.finish()
+    assert f"each of {ranks} ranks" in output
+    assert "Warning" not in output
+    assert run.checkpoint()["global_step"] == 1
+    with process(tmp_path, *run.resume_arguments) as training:
+        training.finish()
+    assert differences(run.outcome(), unbroken.outcome()) == []
+
+
+@pytest.mark.slow
+def test_device_count_changes_mid_epoch(new_run, tmp_path):
+    run, keys, log = new_run(), [], tmp_path / "seen"
+    run.start(**stop_after(1), **recording(keys))
+    prelude = after_each_batch(
+        f"with open({str(log)!r}, 'a') as seen: print(step, rank, batch[0].index, file=seen)",
+        "if step == 5 and rank == 1: signal.raise_signal(signal.SIGTERM)",
+    )
+    with process(tmp_path, *run.resume_arguments, "trainer.devices=2", prelude=prelude) as training:
+        assert "Stopped by SIGTERM at epoch 2, step 5" in training.finish(143)
+    seen = [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
+    keys += [((step - 1) // 4, index) for step, rank, index in seen if (step, rank) != (4, 1)]  # a stand-in
+    run.resume("trainer.devices=1", **recording(keys))
+    assert sorted(keys) == [(epoch, index) for epoch in range(2) for index in range(7)]
+
+
+@pytest.mark.slow
+def test_scores_are_the_same_on_any_number_of_ranks(new_run, one_thread, tmp_path):
+    source = new_run("data.batch_size=6", "validation.loss=true")
+    source.start(**stop_after(4))  # all that is left is the final validation
+    validations = []
+    for ranks in (1, 2, 3):
+        run = new_run()
+        shutil.copytree(source.folder, run.folder, ignore=shutil.ignore_patterns("best.ckpt"))
+        with process(tmp_path, *run.resume_arguments, f"trainer.devices={ranks}") as training:
+            training.finish()
+        validations.append(run.outcome())
+    assert torch.unique(validations[0]["best"]["validation"]["results"]["images"]).tolist() == [0, 1, 2, 3, 4]
+    assert differences(validations[1], validations[0]) == differences(validations[2], validations[0]) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("module.model.rpn.head.cls_logits.bias.data.fill_(float('inf'))", 2, "loss_objectness"),
+        ("module.data.train.paths[:] = b'gone.jpg'", 2, "gone.jpg"),
+        ("bytearray(2**60)", 1, "out of memory"),
+        ("signal.raise_signal(signal.SIGKILL)", 1, "rank 1"),
+    ],
+)
+def test_failing_rank_ends_them_all(new_run, tmp_path, fault, status, message):
+    prelude = after_each_batch(f"if step == 1 and rank == 1: {fault}")
+    with process(tmp_path, *new_run("trainer.devices=2").start_arguments, prelude=prelude) as training:
+        output = training.finish(status)
+    assert message in output
+    assert "Traceback" not in output

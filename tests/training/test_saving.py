@@ -1,0 +1,110 @@
+import errno
+import json
+import os
+import signal
+
+import pytest
+import torch
+
+from frcnn.evaluation.metrics import score
+from tests.training.harness import differences, stop_after
+
+
+def scoring(monkeypatch, *figures):
+    """Have the validations find these values of AP."""
+    values = iter(figures)
+    monkeypatch.setattr("frcnn.training.validation.score", lambda *a, **k: score(*a, **k) | {"AP": next(values)})
+
+
+def test_best_survives_a_resume_while_last_moves_on(new_run, monkeypatch):
+    run = new_run("trainer.max_epochs=4", "data.batch_size=7")
+    scoring(monkeypatch, 0.1, 0.5, 0.2, 0.3)
+    run.start(**stop_after(3))
+    run.resume(report=True)
+    assert [run.checkpoint(name)["global_step"] for name in ("best", "previous", "last")] == [2, 3, 4]
+    assert json.loads((run.folder / "metrics.json").read_text())["AP"] == 0.5
+    assert "epoch 2" in (run.folder / "report.html").read_text()
+
+
+def test_early_stopping_counts_across_a_resume(new_run, monkeypatch):
+    run = new_run("trainer.max_epochs=9", "data.batch_size=7", "early_stopping.patience=2")
+    scoring(monkeypatch, 0.1, 0.5, 0.2, 0.5, 0.9)
+    run.start(**stop_after(4))
+    assert "Stopping early" in run.resume()
+    assert (run.checkpoint()["global_step"], run.checkpoint()["frcnn"]["finished"]) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("checkpoint.every_n_steps=3", [None, None, None, 3, 4, 4, 6, 6]),
+        ("checkpoint.every_minutes=1e-9", [None, 1, 2, 3, 4, 5, 6, 7]),
+        ("trainer.limit_val_batches=0", [None, None, None, None, 4, 4, 4, 4]),
+    ],
+)
+def test_when_last_is_written(new_run, setting, expected):
+    run, saved = new_run(setting), []
+    run.start(
+        on_train_batch_start=lambda *_: saved.append(run.checkpoint()["global_step"] if run.file().exists() else None)
+    )
+    assert saved == expected
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_signal_saves_and_gives_the_handlers_back(new_run, number):
+    run, before = new_run(), signal.getsignal(number)
+    output = run.start(**stop_after(2, number))
+    assert f"Stopped by {number.name}" in output
+    assert "frcnn train ckpt_path=last run_dir=" in output
+    assert run.checkpoint()["global_step"] == 2
+    assert signal.getsignal(number) == before
+
+
+def test_damaged_last_falls_back_and_is_replaced(new_run):
+    unbroken, run, found = new_run(), new_run(), []
+    unbroken.start()
+    run.start(**stop_after(6))
+    os.truncate(run.file(), 1000)
+    output = run.resume(on_train_batch_start=lambda *_: found.append(run.checkpoint()["global_step"]))
+    assert "damaged" in output
+    assert found[0] == 4
+    assert differences(run.outcome(), unbroken.outcome()) == []
+
+
+def test_full_disk_leaves_the_older_files(new_run, monkeypatch):
+    run = new_run()
+    run.start(**stop_after(5))
+    before = {file.name: file.read_bytes() for file in run.file().parent.iterdir()}
+
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    output = run.resume(status=1, on_train_start=lambda _: monkeypatch.setattr(os, "fsync", full))
+    assert "disk is full" in output
+    assert "Traceback" not in output
+    assert {file.name: file.read_bytes() for file in run.file().parent.iterdir()} == before
+
+
+def test_non_finite_loss_is_explained_and_never_saved(new_run):
+    run, files = new_run("checkpoint.every_n_steps=1"), []
+
+    def poison(trainer, batch, _):
+        if trainer.global_step == 2:
+            trainer.lightning_module.model.roi_heads.box_predictor.cls_score.bias.data[0] = torch.nan
+            files.extend(trainer.datamodule.train.path(sample.index) for sample in batch)
+
+    output = run.start(status=2, on_train_batch_start=poison)
+    for part in ("step 3", "loss_classifier = nan", "learning rate", *map(str, files)):
+        assert part in output
+    assert run.checkpoint()["global_step"] == 2
+
+
+def test_non_finite_gradient_of_a_finite_loss_is_never_saved(new_run):
+    run = new_run("checkpoint.every_n_steps=1")
+
+    def poison(trainer, optimizer):
+        if trainer.global_step == 2:
+            optimizer.param_groups[0]["params"][0].grad.fill_(torch.inf)
+
+    assert "step 3: the weights are not finite" in run.start(status=2, on_before_optimizer_step=poison)
+    assert run.checkpoint()["global_step"] == 2
