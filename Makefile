@@ -8,36 +8,32 @@ BIN := .venv/bin
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-train: .venv/.core ## train the demo, or ARGS="data.root=DIR ..."
+train: .venv/.installed ## train the demo, or ARGS="data.root=DIR ..."
 	$(BIN)/python train.py $(ARGS)
 
-test: .venv/.all ## run the tests; needs no network once installed
+test: .venv/.installed ## run the tests; needs no network once installed
 	$(BIN)/python -m pytest $(ARGS)
 
-test-slow: .venv/.all ## run the exhaustive tests
+test-slow: .venv/.installed ## run the exhaustive tests
 	$(BIN)/python -m pytest -m "slow and not gpu" $(ARGS)
 
-test-gpu: .venv/.all ## run the tests that need CUDA
+test-gpu: .venv/.installed ## run the tests that need CUDA
 	$(BIN)/python -m pytest -m gpu $(ARGS)
 
-install: .venv/.all ## install into .venv, with every extra
+install: .venv/.installed ## install into .venv, with every extra
 
-lint: .venv/.all ## check style (ruff) and types (mypy)
+lint: .venv/.installed ## check style (ruff) and types (mypy)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.all ## time training and inference against torchvision
+bench: .venv/.installed ## time training and inference against torchvision
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "frcnn needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --disable-pip-version-check -e .
-	@touch $@
-
-.venv/.all: pyproject.toml | $(BIN)/pip
+.venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --disable-pip-version-check -e ".[dev,onnx,sweep,video]"
-	@touch .venv/.core $@
+	@touch $@

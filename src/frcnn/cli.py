@@ -25,6 +25,8 @@ COMMANDS = {
     "predict": Command("predict", "detect objects in images or video"),
     "export": Command("export", "write a model for ONNX Runtime or torchvision"),
     "doctor": Command("doctor", "list versions and devices, and run a step on each"),
+    "import": Command("import_", "convert a checkpoint of faster-rcnn.pytorch"),
+    "trainval_net": Command("trainval_net", "train with the flags of faster-rcnn.pytorch"),
 }
 
 

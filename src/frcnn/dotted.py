@@ -6,11 +6,13 @@ from typing import Any
 
 Config = dict[str, Any]
 
+_WHOLE_VALUES = ("data.classes", "trainer.max_time")  # a mapping here is one setting, not a section of keys
+
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
     flat: Config = {}
     for key, value in config.items():
-        if isinstance(value, Mapping) and value:
+        if isinstance(value, Mapping) and value and f"{prefix}{key}" not in _WHOLE_VALUES:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value

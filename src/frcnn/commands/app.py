@@ -18,11 +18,11 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from frcnn.commands import sweep
-from frcnn.commands.arguments import key_of
+from frcnn.commands.arguments import MAPPING_RESOLVER, key_of, read_mapping
 from frcnn.commands.command_line import CONF, CommandLine, read_command_line
 from frcnn.commands.composing import checked_job
 from frcnn.commands.keys import SHARED_RULES
@@ -33,6 +33,8 @@ from frcnn.dotted import flatten
 # Hydra writes and logs nothing: the commands choose their own folders.
 _QUIET = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
 _HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
+
+OmegaConf.register_new_resolver(MAPPING_RESOLVER, read_mapping)
 
 
 def run_app(name: str, command: ModuleType, arguments: list[str]) -> None:

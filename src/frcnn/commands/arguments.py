@@ -9,6 +9,9 @@ from hydra.errors import HydraException
 
 from frcnn import shell
 from frcnn.commands.rules import Rule
+from frcnn.errors import UserError
+
+MAPPING_RESOLVER = "frcnn.mapping"
 
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|\Z)|[^,]+", re.DOTALL)
@@ -30,9 +33,21 @@ def for_hydra(override: str, rules: Mapping[str, Rule], *, sweeping: bool) -> st
         return f"{left}={_paths(value, rule, sweeping)}"
     if _parses(override):
         return override
-    if value.startswith(("[", "{")):
+    if value.startswith("{"):
+        # Hydra's grammar has no quotes for a mapping's keys, so class names such as Käfer go round it.
+        return f"{left}=${{{MAPPING_RESOLVER}:x{value.encode(errors='surrogateescape').hex()}}}"
+    if value.startswith("["):
         return f"{left}={_WORD.sub(lambda word: _word(word[0]), value)}"
     return f"{left}={','.join(map(_word, _ITEM.findall(value)))}"
+
+
+def read_mapping(encoded: str) -> dict[str, str | None]:
+    """The resolver for a {name:name,...} that `for_hydra` has encoded."""
+    text = bytes.fromhex(encoded.removeprefix("x")).decode(errors="surrogateescape")
+    pairs = [item.rpartition(":") for item in text.removeprefix("{").removesuffix("}").split(",")]
+    if not text.endswith("}") or not all(old.strip() and new.strip() for old, _, new in pairs):
+        raise UserError(f"{text} is not of the form {{name:name,name:name}}")
+    return {old.strip(" '\""): None if new.strip() == "null" else new.strip(" '\"") for old, _, new in pairs}
 
 
 def _paths(value: str, rule: Rule, sweeping: bool) -> str:

@@ -8,7 +8,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -33,10 +33,12 @@ class SweepStart(Callback):
 
     folder: ClassVar[Path | None] = None
     has_plugins: ClassVar[bool] = False
+    makes_runs_dir: ClassVar[bool] = False
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         choices = config.hydra.runtime.choices
         SweepStart.folder = Path(config.hydra.sweep.dir)
+        SweepStart.makes_runs_dir = not SweepStart.folder.parent.exists()
         SweepStart.has_plugins = (choices["hydra/launcher"], choices["hydra/sweeper"]) != ("basic", "basic")
 
 
@@ -142,6 +144,9 @@ def _say_how_to_go_on(arguments: list[str]) -> None:
 def _tidy(own_folder: bool) -> None:
     if own_folder and SweepStart.folder is not None and not SweepStart.has_plugins:
         shutil.rmtree(SweepStart.folder, ignore_errors=True)
+        if SweepStart.makes_runs_dir:
+            with suppress(OSError):  # only if it is empty
+                SweepStart.folder.parent.rmdir()
 
 
 @contextmanager

@@ -24,7 +24,7 @@ _UNSHOWN = ("ckpt_path", "runs_dir", "run_dir", "started_in")
 def overrides_on_resume(request: Request, requested: Config, config: Config) -> Config:
     """The keys to lay over a saved run's settings: `requested` as it was asked for, `config` as derived from that."""
     if request.config["ckpt_path"] == "auto":
-        asked = flatten(request.config)
+        asked = {key: value for key, value in flatten(request.config).items() if not within(key, "choices")}
     else:
         asked = {**_other_groups(request, requested), **request.typed, **replaced_length(request.typed)}
     changes = {

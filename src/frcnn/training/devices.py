@@ -14,7 +14,7 @@ from frcnn import console, shell
 from frcnn.dotted import Config
 from frcnn.errors import UserError
 
-PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _SEE_DOCTOR = "`frcnn doctor` shows what PyTorch sees."
 
 
@@ -27,9 +27,9 @@ def pick_device(accelerator: str = "auto") -> torch.device:
 
 def checked_devices(trainer: Config) -> Config:
     """`trainer` with accelerator, devices and precision resolved and proven to work. Says what it chose."""
-    require_torchvision()
     accelerator, why = choose_accelerator(trainer["accelerator"], trainer["devices"])
     checked = {**trainer, "accelerator": accelerator, "devices": _checked_count(trainer, accelerator)}
+    require_torchvision()
     devices = devices_of(checked)
     for device in set(devices):
         if fault := operator_fault(device):
@@ -136,9 +136,9 @@ def require_torchvision() -> None:
 
 def operator_fault(device: torch.device) -> str | None:
     """Run the two operators that come compiled, backward too; None if they work."""
-    from torchvision.ops import nms, roi_align
-
     try:
+        from torchvision.ops import nms, roi_align
+
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 3], [5, 5, 7, 7]], device=device)
             kept = nms(boxes, torch.tensor([0.9, 0.8, 0.7], device=device), 0.5)
@@ -180,7 +180,7 @@ def _checked_count(trainer: Config, accelerator: str) -> int | list[int]:
 
 
 def _checked_precision(asked: str | int, device: torch.device) -> str:
-    precision = PRECISION_NAMES.get(str(asked), str(asked))
+    precision = _PRECISION_NAMES.get(str(asked), str(asked))
     if precision == "16-mixed" and device.type == "cpu":
         other = ", or bf16-mixed, which this CPU has" if has_bfloat16(device) else ""
         raise UserError(

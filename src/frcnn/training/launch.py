@@ -104,7 +104,7 @@ def _raise_first_cause(statuses: list[int | None], mailbox: Path) -> None:
         if status is not None and status < 0 and -status not in _STOP_SIGNALS:
             raise RunError(
                 f"rank {rank} was killed by {signal.Signals(-status).name}, so all ranks were stopped.\n"
-                "If memory ran out, lower data.batch_size or data.num_workers. ckpt_path=last resumes from the last save."
+                "If memory ran out, lower data.batch_size or data.num_workers. ckpt_path=last resumes the run."
             )
     if signals := [status % 128 if status > 0 else -status for status in statuses if status and not 0 < status <= 128]:
         raise SystemExit(128 + signals[0])

@@ -1,18 +1,38 @@
 """Fits a run's devices, nodes and batch to this machine and to the way its processes were started."""
 
+from dataclasses import replace
+
 from frcnn import console, shell
-from frcnn.dotted import Config
+from frcnn.dotted import Config, lookup, updated
 from frcnn.errors import UserError
 from frcnn.training.cluster import Cluster
-from frcnn.training.devices import PRECISION_NAMES, checked_devices, choose_accelerator, devices_of
+from frcnn.training.devices import checked_devices, choose_accelerator, devices_of
 from frcnn.training.start import Start
 
 
-def checked_trainer(start: Start, typed: Config, cluster: Cluster | None) -> Config:
+def carried_over(start: Start, typed: Config, cluster: Cluster | None) -> Start:
+    """`start`, with defaults for the saved settings that only made sense where the run was before."""
+    if start.saved is None or start.requested["ckpt_path"] == "auto":  # `auto` takes its placement from this command
+        return start
+    trainer, defaults = start.config["trainer"], Config()
+    if cluster is None and trainer["num_nodes"] > 1:
+        defaults |= {"trainer.num_nodes": 1, "trainer.devices": 1}
+    accelerator, _ = choose_accelerator(trainer["accelerator"], trainer["devices"])
+    if accelerator != start.saved.facts["config"]["trainer"]["accelerator"]:
+        defaults["trainer.devices"] = 1
+        if accelerator == "cpu":
+            defaults["trainer.precision"] = "32-true"
+    defaults = {
+        key: value for key, value in defaults.items() if key not in typed and lookup(start.config, key) != value
+    }
+    for key, value in defaults.items():
+        console.say(f"Using {key}={value} here; the run had {shell.override(key, lookup(start.config, key))}.")
+    return replace(start, config=updated(start.config, defaults), requested=updated(start.requested, defaults))
+
+
+def checked_trainer(config: Config, typed: Config, cluster: Cluster | None) -> Config:
     """The `trainer` section as Lightning gets it."""
-    trainer = start.config["trainer"]
-    if start.saved is not None and start.requested["ckpt_path"] != "auto":
-        trainer = trainer | _left_behind(trainer, start.saved.facts["config"]["trainer"], typed, cluster)
+    trainer = config["trainer"]
     if cluster is not None:
         trainer = trainer | _as_launched(trainer, typed, cluster)
     elif trainer["num_nodes"] > 1:
@@ -21,26 +41,8 @@ def checked_trainer(start: Start, typed: Config, cluster: Cluster | None) -> Con
             "Start it with one of them on every machine (see docs/devices.md), or use trainer.num_nodes=1."
         )
     trainer = checked_devices(trainer)
-    _check_batch(start.config["data"]["batch_size"], len(devices_of(trainer)) * trainer["num_nodes"])
+    _check_batch(config["data"]["batch_size"], len(devices_of(trainer)) * trainer["num_nodes"])
     return trainer
-
-
-def _left_behind(trainer: Config, saved: Config, typed: Config, cluster: Cluster | None) -> Config:
-    """Defaults for the saved settings that only made sense where the run was before."""
-    defaults: Config = {}
-    if cluster is None and trainer["num_nodes"] > 1:
-        defaults |= {"num_nodes": 1, "devices": 1}
-    accelerator, _ = choose_accelerator(trainer["accelerator"], trainer["devices"])
-    if accelerator != saved["accelerator"]:
-        defaults["devices"] = 1
-        if accelerator == "cpu" and PRECISION_NAMES.get(str(trainer["precision"]), trainer["precision"]) != "32-true":
-            defaults["precision"] = "32-true"
-    defaults = {
-        key: value for key, value in defaults.items() if f"trainer.{key}" not in typed and trainer[key] != value
-    }
-    for key, value in defaults.items():
-        console.say(f"Using trainer.{key}={value} here; the run had {shell.override(f'trainer.{key}', trainer[key])}.")
-    return defaults
 
 
 def _as_launched(trainer: Config, typed: Config, cluster: Cluster) -> Config:

@@ -8,7 +8,8 @@ from frcnn.dotted import Config, flatten, lookup, updated, within
 
 LENGTH = ("trainer.max_epochs", "trainer.max_steps")
 PLACEMENT = (
-    *("ckpt_path", "runs_dir", "run_dir", "checkpoint.every_n_steps", "checkpoint.every_minutes"),
+    *("ckpt_path", "runs_dir", "run_dir", "started_in"),
+    *("checkpoint.every_n_steps", "checkpoint.every_minutes"),
     *("data.num_workers", "data.worker_timeout", "model.tuned", "choices.trainer"),
     *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.precision"),
     *(

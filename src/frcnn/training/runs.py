@@ -11,9 +11,9 @@ import torch
 
 from frcnn import console, shell
 from frcnn.checkpoint import BEST, LAST, PREVIOUS, read_newest
-from frcnn.dotted import Config, flatten, lookup, updated
+from frcnn.dotted import Config, flatten, lookup, updated, within
 from frcnn.errors import UserError
-from frcnn.training.request import DATA_PATHS
+from frcnn.training.request import DATA_PATHS, is_identity
 
 _DEPTH = 4  # of folders searched below runs_dir
 
@@ -36,7 +36,8 @@ def newest_save(run_dir: Path) -> Path | None:
     return next((file for file in (last, last.with_name(PREVIOUS)) if file.is_file()), None)
 
 
-def search(runs_dir: Path, wanted: Config) -> Search:
+def search(runs_dir: Path, wanted: Config, *, and_no_more: bool = False) -> Search:
+    """With `and_no_more`, a run that sets an identity key which `wanted` lacks does not agree."""
     closest = Search()
     for run_dir in sorted(_runs_below(runs_dir, _DEPTH), key=_saved_at, reverse=True):
         if not wanted:
@@ -45,8 +46,9 @@ def search(runs_dir: Path, wanted: Config) -> Search:
         if requested is None:
             console.warn(f"{shell.short_path(run_dir)} is passed over: none of its checkpoints can be read.")
             continue
-        differences = tuple((key, lookup(requested, key), value) for key, value in wanted.items())
-        differences = tuple((key, has, value) for key, has, value in differences if has != value)
+        own = [key for key in flatten(requested) if and_no_more and is_identity(key) and not within(key, "choices")]
+        compared = ((key, lookup(requested, key), value) for key, value in (dict.fromkeys(own) | wanted).items())
+        differences = tuple((key, has, value) for key, has, value in compared if has != value)
         if not differences:
             return Search(found=run_dir)
         if closest.nearest is None or len(differences) < len(closest.differences):

@@ -12,7 +12,7 @@ from frcnn.training.closing import Outcome, close_finished, close_run
 from frcnn.training.cluster import Cluster, detect_cluster
 from frcnn.training.devices import checked_devices, devices_of
 from frcnn.training.launch import launch_ranks
-from frcnn.training.layout import checked_trainer
+from frcnn.training.layout import carried_over, checked_trainer
 from frcnn.training.plan import Plan
 from frcnn.training.request import DATA_PATHS, Request, is_identity
 from frcnn.training.start import Saved, Start, choose_start
@@ -60,7 +60,8 @@ def _prepare(start: Start, request: Request, cluster: Cluster | None, held: Exit
             held.enter_context(run_folder.locked(run_dir))
         _announce(start, saved)
     _check_settings(start)
-    config = {**start.config, "trainer": checked_trainer(start, request.typed, cluster)}
+    start = carried_over(start, request.typed, cluster)
+    config = {**start.config, "trainer": checked_trainer(start.config, request.typed, cluster)}
 
     # Only now: these import torchvision, which has just been checked.
     from frcnn.data.checks import fit_warnings
@@ -118,7 +119,8 @@ def _check_settings(start: Start) -> None:
     elif start.is_past_end:
         raise UserError(
             f"the run is at epoch {start.saved.epoch}, step {start.saved.step}, "
-            "which is past the end that is now asked for.\nRaise trainer.max_epochs or trainer.max_steps, or leave them out."
+            "which is past the end that is now asked for.\n"
+            "Raise trainer.max_epochs or trainer.max_steps, or leave them out."
         )
 
 

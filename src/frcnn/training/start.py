@@ -84,12 +84,11 @@ def _saved_run(request: Request) -> Path | None:
         if any(runs.last_of(run_dir).parent.glob("*.ckpt")):
             refuse_if_occupied(run_dir)
         return None
+    runs_dir = Path(config["runs_dir"])
     if config["ckpt_path"] == "last":
-        wanted = request.deciding(request.typed)
-    else:
-        whole = {key: value for key, value in flatten(config).items() if not within(key, "choices", "started_in")}
-        wanted = request.deciding(whole, length=True)
-    return runs.search(Path(config["runs_dir"]), wanted).found
+        return runs.search(runs_dir, request.deciding(request.typed)).found
+    settings = {key: value for key, value in flatten(config).items() if not within(key, "choices")}
+    return runs.search(runs_dir, request.deciding(settings, length=True), and_no_more=True).found
 
 
 def _folder_of(file: Path) -> Path | None:
