@@ -43,7 +43,7 @@ class Analysis:
     @property
     def objects(self) -> np.ndarray:
         """(C,) how many objects there are to find."""
-        return np.bincount(self.catalog.labels[~self.catalog.ignored], minlength=len(self.catalog.classes))
+        return self.catalog.class_counts()
 
     def above(self, threshold: float) -> "Analysis":
         # Matching goes best first, so the verdicts of those that stay do not change.
@@ -131,7 +131,7 @@ class Analysis:
 
 
 def analyse(catalog: Catalog, results: Results) -> Analysis:
-    results = results.best_first()
+    results = results.select(np.lexsort((catalog.image_ids[results.images], -results.scores)))  # ties as in COCO
     verdicts = np.full(len(results), Verdict.BACKGROUND)
     targets = np.full(len(results), UNMATCHED)
     for image, preds in results.rows_by_image().items():

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from frcnn import pages
 from frcnn.data.drawing import draw_boxes
-from frcnn.data.images import read_image
+from frcnn.data.images import read_picture
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import Analysis, Verdict
 
@@ -43,10 +42,9 @@ def _pictures(kept: Analysis, index: int, unfound: np.ndarray) -> dict[str, Any]
     scale = _LONG_SIDE / catalog.sizes[index].max()
     height, width = (max(1, round(side * scale)) for side in catalog.sizes[index].tolist())
     try:
-        pixels = read_image(catalog.path(index), at_least=(height, width))
+        image = read_picture(catalog.path(index), at_least=(height, width)).resize((width, height))
     except UserError as error:  # it went after it was scored; the rest of the report is still worth having
         return {"error": str(error)}
-    image = Image.fromarray(pixels.permute(1, 2, 0).numpy()).resize((width, height))
 
     def names(labels: np.ndarray, mistaken: np.ndarray) -> list[str]:
         named = mistaken | (len(labels) <= _MOST_NAMED)

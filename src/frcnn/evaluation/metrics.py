@@ -21,7 +21,7 @@ def score(catalog: Catalog, results: Results, *, max_detections: int) -> Metrics
     figures = coco_figures(catalog, results, max_detections)
     if catalog.is_voc:
         figures |= voc_figures(catalog, results)
-    objects = np.bincount(catalog.labels[~catalog.ignored], minlength=len(catalog.classes))
+    objects = catalog.class_counts()
     return {
         **{_MEAN_NAMES.get(name, name): _mean(by_class) for name, by_class in figures.items()},
         "images": len(catalog),

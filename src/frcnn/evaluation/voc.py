@@ -14,7 +14,7 @@ def voc_figures(catalog: Catalog, results: Results, min_iou: float = 0.5) -> dic
     Unlike in COCO, a detection has one candidate: the box of its class that it overlaps most. If that box is
     difficult the detection does not count, and if it is taken the detection is false.
     """
-    results = results.best_first()
+    results = results.select(np.argsort(-results.scores, kind="stable"))
     candidates = _candidates(catalog, results, min_iou)
     hits = np.zeros(len(results), bool)
     hits[np.unique(candidates, return_index=True)[1]] = True
@@ -22,7 +22,7 @@ def voc_figures(catalog: Catalog, results: Results, min_iou: float = 0.5) -> dic
     counted = ~np.isin(candidates, np.flatnonzero(catalog.ignored))
 
     eleven_point, all_point = np.full((2, len(catalog.classes)), np.nan)
-    for label, objects in enumerate(np.bincount(catalog.labels[~catalog.ignored])):
+    for label, objects in enumerate(catalog.class_counts()):
         if objects:
             class_hits = hits[counted & (results.labels == label)]
             eleven_point[label] = precision_at(VOC07_RECALLS, class_hits, objects).mean()

@@ -1,0 +1,11 @@
+ckpt_path: null
+runs_dir: runs
+run_dir: null
+format: onnx
+out: null
+
+# null keeps the checkpoint's own
+model:
+  max_detections: null
+  score_floor: null
+  nms_iou: null

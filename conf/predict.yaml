@@ -1,0 +1,22 @@
+ckpt_path: null
+runs_dir: runs
+run_dir: null
+source: null
+out: null
+
+threshold: null
+draw: true
+labels: null
+every_n_frames: 1
+
+tile: null
+tile_overlap: 0.25
+
+# null keeps the checkpoint's own
+model:
+  max_detections: null
+  score_floor: null
+  nms_iou: null
+
+trainer:
+  accelerator: auto

@@ -1,0 +1,152 @@
+"""The Python API: load a trained model and call it on pictures. Shapes: D detections, F features."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+
+from frcnn.checkpoint import Checkpoint, read_checkpoint
+from frcnn.errors import UserError
+from frcnn.inference.card import Card
+from frcnn.inference.inputs import ImageLike, to_pixels
+from frcnn.inference.onnx_model import OnnxModel, is_onnx
+from frcnn.inference.pipeline import Pipeline, with_settings
+from frcnn.inference.tiling import SMALLEST_TILE, detect_in_tiles
+from frcnn.model.structures import Detections
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """The objects in one picture, best score first. Tensors are on the CPU."""
+
+    boxes: Tensor  # (D, 4) x1, y1, x2, y2 in the upright picture's pixels
+    scores: Tensor  # (D,)
+    labels: Tensor  # (D,) from 0, into Detector.classes
+    names: list[str]
+    features: Tensor | None  # (D, F) the box head's vector for each box, if asked for
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+class Detector:
+    """A trained model.
+
+    >>> detector = Detector.load("best.ckpt")
+    >>> found = detector("photo.jpg")
+    >>> found.names, found.scores, found.boxes
+    """
+
+    def __init__(self, model: Callable[[Tensor], Detections], card: Card) -> None:
+        self._model = model
+        self.card = card
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        max_detections: int | None = None,
+        score_floor: float | None = None,
+        nms_iou: float | None = None,
+    ) -> "Detector":
+        """Read a checkpoint or an exported .onnx file. The last three arguments replace the model's own settings."""
+        file = Path(path).expanduser()
+        settings = {"max_detections": max_detections, "score_floor": score_floor, "nms_iou": nms_iou}
+        if not is_onnx(file):
+            return cls.from_checkpoint(with_settings(read_checkpoint(file), settings), device=device)
+        if given := [name for name, value in settings.items() if value is not None]:
+            raise UserError(f"{given[0]} is fixed inside {file}.\nExport the checkpoint again with model.{given[0]}.")
+        model = OnnxModel.load(file, device=str(device))
+        return cls(model, model.card)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, *, device: str | torch.device = "auto") -> "Detector":
+        pipeline = Pipeline.from_checkpoint(checkpoint).to(_available(device))
+        return cls(pipeline, Card.from_checkpoint(checkpoint))
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.card.classes
+
+    @property
+    def threshold(self) -> float:
+        """The score threshold that had the best F1 in validation."""
+        return self.card.threshold
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]  # a str is a sequence too
+        self,
+        images: ImageLike,
+        *,
+        threshold: float | None = ...,
+        features: bool = ...,
+        tile: int | None = ...,
+        tile_overlap: float = ...,
+    ) -> Prediction: ...
+
+    @overload
+    def __call__(
+        self,
+        images: Sequence[ImageLike],
+        *,
+        threshold: float | None = ...,
+        features: bool = ...,
+        tile: int | None = ...,
+        tile_overlap: float = ...,
+    ) -> list[Prediction]: ...
+
+    def __call__(
+        self,
+        images: Any,
+        *,
+        threshold: float | None = None,
+        features: bool = False,
+        tile: int | None = None,
+        tile_overlap: float = 0.25,
+    ) -> Prediction | list[Prediction]:
+        """Detect in one picture, or in each of a list.
+
+        A picture is a path, a PIL image, or an RGB array or tensor: uint8, or float from 0 to 1. `threshold` defaults
+        to the model's own; 0 gives all that `frcnn eval` scores. `tile` searches a large picture in squares of that
+        many pixels.
+        """
+        threshold = self.threshold if threshold is None else threshold
+        if not 0 <= threshold <= 1:
+            raise UserError(f"threshold must be from 0 to 1, not {threshold}.")
+        if features and isinstance(self._model, OnnxModel):
+            raise UserError("an .onnx file gives no feature vectors.\nLoad the checkpoint that it was exported from.")
+
+        def predict(image: ImageLike) -> Prediction:
+            found = self.detections(to_pixels(image), tile=tile, tile_overlap=tile_overlap)
+            boxes, scores, labels, vectors = (field[found.scores.double() >= threshold] for field in found)
+            names = [self.classes[label] for label in labels.tolist()]
+            return Prediction(boxes, scores, labels, names, vectors if features else None)
+
+        return list(map(predict, images)) if isinstance(images, list | tuple) else predict(images)
+
+    @torch.no_grad()
+    def detections(self, pixels: Tensor, *, tile: int | None, tile_overlap: float) -> Detections:
+        """Everything down to the score floor, for (3, H, W) uint8 pixels."""
+        if tile is None:
+            return self._model(pixels)
+        if tile < SMALLEST_TILE or not 0 <= tile_overlap < 1:
+            raise UserError(f"tile must be {SMALLEST_TILE} pixels or more, and tile_overlap from 0 to below 1.")
+        return detect_in_tiles(self._model, pixels, tile=tile, overlap=tile_overlap, nms_iou=self.card.nms_iou)
+
+
+def _available(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=device).device
+    except (RuntimeError, AssertionError) as error:  # a CPU-only PyTorch asserts
+        reason = str(error).splitlines()[0]
+        raise UserError(
+            f"device '{device}' cannot be used: {reason}\nUse device='cpu', or see `frcnn doctor`."
+        ) from None

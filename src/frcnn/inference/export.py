@@ -1,0 +1,100 @@
+"""The export formats. Each checks what it has made before the file appears, and returns what there is to say."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from frcnn.checkpoint import Checkpoint, model_weights
+from frcnn.durable import replacing
+from frcnn.errors import UserError
+from frcnn.extras import import_extra
+from frcnn.inference.agreement import CLASS_BIAS, check_export, probe_picture
+from frcnn.inference.card import Card
+from frcnn.inference.onnx_export import to_onnx
+from frcnn.inference.onnx_model import OnnxModel
+from frcnn.inference.pipeline import Pipeline, with_settings
+from frcnn.inference.torchvision_export import StockModel, state_dict_of
+
+_ONNX_SIZES = ((480, 640), (501, 333), (97, 61), (300, 1400))  # height, width
+_KEPT_IN_WEIGHTS = ("state_dict", "frcnn", "epoch", "global_step", "pytorch-lightning_version")
+
+
+def export_onnx(checkpoint: Checkpoint, file: Path) -> str:
+    onnx = import_extra("onnx", extra="onnx")
+    import_extra("onnxruntime", extra="onnx")
+    pipeline = _stock_pipeline(checkpoint)
+    try:
+        # Traced at a size that the check does not use, so that a size frozen into the graph shows.
+        model = to_onnx(pipeline, Card.from_checkpoint(checkpoint), probe_picture(200, 310))
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(
+            f"this model uses an operator that ONNX lacks: {str(error).splitlines()[0]}\n"
+            "Use format=weights, or train with another model.backbone."
+        ) from None
+    content = model.SerializeToString()
+
+    def shifted(shift: float) -> OnnxModel:
+        if not shift:
+            return OnnxModel(content, name=str(file), device="cpu")
+        changed = onnx.load_from_string(content)
+        (bias,) = (tensor for tensor in changed.graph.initializer if tensor.name.endswith(CLASS_BIAS))
+        values = onnx.numpy_helper.to_array(bias).copy()
+        values[0] += shift
+        bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
+        return OnnxModel(changed.SerializeToString(), name=str(file), device="cpu")
+
+    agreement = check_export(pipeline, shifted, _ONNX_SIZES)
+    _write(content, file)
+    return (
+        f"Checked in ONNX Runtime against PyTorch on {len(_ONNX_SIZES)} image sizes "
+        f"and on an image with no detections: {agreement}."
+    )
+
+
+def export_torchvision(checkpoint: Checkpoint, file: Path) -> str:
+    pipeline, facts = _stock_pipeline(checkpoint), checkpoint["frcnn"]
+    settings = facts["config"]["model"]
+    content, weights = _saved_and_loaded(state_dict_of(pipeline.model))
+    stock = StockModel(pipeline.model, settings, weights)
+    # torchvision resizes without antialiasing, so the two are compared at sizes that neither changes.
+    short = min(settings["min_size"], settings["max_size"])
+    long = min(settings["max_size"], short * 4 // 3)
+    agreement = check_export(pipeline, stock.shifted, [(short, long), (long, short)])
+    _write(content, file)
+    recipe = [
+        "import torch",
+        "from torchvision.models import detection",
+        *stock.recipe,
+        f"model.load_state_dict(torch.load({str(file)!r}), strict=True)",
+        f"names = {['background', *facts['classes']]!r}",
+    ]
+    return f"Checked in stock torchvision: {agreement}. To load it:\n" + "\n".join(f"  {line}" for line in recipe)
+
+
+def export_weights(checkpoint: Checkpoint, file: Path) -> str:
+    content, small = _saved_and_loaded({key: checkpoint[key] for key in _KEPT_IN_WEIGHTS if key in checkpoint})
+    Pipeline.from_checkpoint(small)
+    _write(content, file)
+    count = sum(tensor.numel() for tensor in model_weights(small).values())
+    return (
+        f"Checked that its {count / 1e6:.1f} million weights load. It serves predict, eval, export and weights=, "
+        "but a run cannot resume from it."
+    )
+
+
+def _stock_pipeline(checkpoint: Checkpoint) -> Pipeline:
+    return Pipeline.from_checkpoint(with_settings(checkpoint, {"tuned": False}))
+
+
+def _saved_and_loaded(content: Any) -> tuple[bytes, Any]:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    buffer.seek(0)
+    return buffer.getvalue(), torch.load(buffer, weights_only=True)
+
+
+def _write(content: bytes, file: Path) -> None:
+    with replacing(file) as stream:
+        stream.write(content)

@@ -1,0 +1,87 @@
+"""Predictions as a COCO or VOC dataset, with copies of the pictures, to correct in a labelling tool and train on."""
+
+import os
+import shutil
+from array import array
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from frcnn.data.catalog import Catalog
+from frcnn.data.formats.writers import write_coco, write_voc
+from frcnn.data.images import IMAGE_SUFFIXES, opened, orientation_of
+from frcnn.errors import UserError
+from frcnn.inference.card import Card
+from frcnn.inference.detector import Prediction
+from frcnn.inference.sources import Source, UniqueNames
+
+LABEL_FORMATS = {"coco": "images", "voc": "JPEGImages"}  # and the folder of each one's pictures
+_SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader drops
+
+
+class LabelSet:
+    def __init__(self, folder: Path, kind: str, card: Card) -> None:
+        if folder.exists() and any(folder.iterdir()):
+            raise UserError(
+                f"{folder} is not empty, and labels in it may have been corrected by hand.\n"
+                "Choose another folder as out, or delete that one."
+            )
+        self.kind, self._folder, self._card = kind, folder, card
+        self._stems = UniqueNames()
+        self._paths: list[bytes] = []
+        self._sizes, self._offsets, self._labels, self._boxes = array("q"), array("q", [0]), array("q"), array("d")
+
+    def add(self, source: Source, frame: int | None, picture: Image.Image, found: Prediction) -> None:
+        file = self._store(source, frame, picture)
+        # Labelling tools read VOC's corners as whole numbers.
+        boxes = found.boxes.double().numpy().round(0 if self.kind == "voc" else 2)
+        kept = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= _SHORTEST_SIDE
+        self._boxes.extend(boxes[kept].ravel())
+        self._labels.extend(found.labels.numpy()[kept])
+        self._offsets.append(len(self._labels))
+        self._sizes.extend((picture.height, picture.width))
+        self._paths.append(os.fsencode(file.absolute()))
+
+    def write(self) -> None:
+        count = len(self._paths)  # Ctrl-C may have left the last picture half added
+        if not count:
+            return
+        offsets = np.array(self._offsets[: count + 1])
+        boxes = np.array(self._boxes[: 4 * offsets[-1]]).reshape(-1, 4)
+        catalog = Catalog(
+            classes=self._card.classes,
+            class_ids=self._card.class_ids,
+            is_voc=self.kind == "voc",
+            image_ids=np.arange(1, count + 1),
+            paths=np.array(self._paths),
+            sizes=np.array(self._sizes[: 2 * count]).reshape(-1, 2),
+            offsets=offsets,
+            boxes=boxes,
+            labels=np.array(self._labels[: len(boxes)]),
+            areas=(boxes[:, 2:] - boxes[:, :2]).prod(axis=1).round(4),
+            ignored=np.zeros(len(boxes), bool),
+        )
+        if self.kind == "voc":
+            write_voc(catalog, self._folder / "Annotations")
+        else:
+            write_coco(catalog, self._folder / "annotations.json")
+
+    def _store(self, source: Source, frame: int | None, picture: Image.Image) -> Path:
+        """Put the picture into one flat folder, which is what the tools expect."""
+        stem = "_".join(source.name.with_suffix("").parts).lstrip(".") + ("" if frame is None else f"_{frame:06}")
+        stem = self._stems.claim(Path(f"{stem}.xml")).stem  # a.jpg and a.png must not share a.xml
+        folder = self._folder / LABEL_FORMATS[self.kind]
+        folder.mkdir(parents=True, exist_ok=True)
+        if isinstance(source.place, Path) and _is_plain_image(source.place):
+            return Path(shutil.copyfile(source.place, folder / f"{stem}{source.place.suffix}"))
+        picture.save(folder / f"{stem}.jpg", quality=95)
+        return folder / f"{stem}.jpg"
+
+
+def _is_plain_image(file: Path) -> bool:
+    """Whether every tool will show it as we saw it: some follow the EXIF orientation and some do not."""
+    if file.suffix.lower() not in IMAGE_SUFFIXES:
+        return False
+    with opened(file) as image:
+        return orientation_of(image) == 1

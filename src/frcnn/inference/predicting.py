@@ -1,0 +1,59 @@
+"""Streams images and video frames through a detector, one at a time."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from frcnn import console
+from frcnn.data.catalog import Catalog
+from frcnn.data.images import ImageError, read_image, read_picture
+from frcnn.evaluation.classes import class_places, relabelled
+from frcnn.evaluation.results import Results
+from frcnn.inference.detector import Detector, Prediction
+from frcnn.inference.outputs import Outputs
+from frcnn.inference.sources import Source
+from frcnn.inference.video import VideoError, VideoReader
+from frcnn.progress import Bar
+
+Detect = Callable[[Image.Image], Prediction]
+
+
+def detect_in_catalog(detector: Detector, catalog: Catalog, *, tile: int | None, tile_overlap: float) -> Results:
+    """Everything down to the score floor, under the catalog's classes."""
+    places = class_places(detector.classes, catalog.classes)
+    by_image = {}
+    with Bar("Detecting", total=len(catalog)) as bar:
+        for index in range(len(catalog)):
+            found = detector.detections(read_image(catalog.path(index)), tile=tile, tile_overlap=tile_overlap)
+            by_image[index] = found._replace(features=found.features[:, :0].clone())
+            bar.advance()
+    return relabelled(Results.from_detections(by_image), places)
+
+
+def predict_sources(detect: Detect, sources: Sequence[Source], outputs: Outputs, *, every_n_frames: int) -> list[str]:
+    """Returns the sources that could not be read, or not to their end. Each is named as it comes up."""
+    skipped = []
+    with Bar("Detecting", total=len(sources)) as bar:
+        for source in sources:
+            try:
+                if isinstance(source.place, Path) and not source.is_video:
+                    picture = read_picture(source.place)
+                    outputs.add_image(source, picture, detect(picture))
+                    bar.advance()
+                else:
+                    _predict_video(detect, source, outputs, bar, every_n_frames)
+            except (ImageError, VideoError) as error:
+                console.warn(str(error))
+                skipped.append(str(source.place))
+                bar.advance()
+    return skipped
+
+
+def _predict_video(detect: Detect, source: Source, outputs: Outputs, bar: Bar, every: int) -> None:
+    with contextlib.closing(VideoReader(source.place)) as video, outputs.video(source, video.rate / every) as add_frame:
+        bar.total = bar.total and video.length and bar.total - 1 + -(-video.length // every)
+        for frame in video.frames(every):
+            add_frame(frame, detect(frame.picture))
+            bar.advance()

@@ -1,0 +1,98 @@
+"""From what the user typed after source= to the files to read, each with a name of its own for its outputs."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from frcnn.data.images import IMAGE_SUFFIXES
+from frcnn.errors import UserError
+from frcnn.inference.video import VIDEO_SUFFIXES
+
+_SUFFIXES = (
+    IMAGE_SUFFIXES | VIDEO_SUFFIXES | {".heic", ".heif"}
+)  # photos that we cannot read are named, not passed over
+
+
+class Source(NamedTuple):
+    place: Path | int  # a file, or a camera's index
+    name: Path  # relative to the folder that holds all the sources
+
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.place, int) or self.place.suffix.lower() in VIDEO_SUFFIXES
+
+
+def find_sources(patterns: Sequence[str], *, leave_out: Sequence[Path] = ()) -> list[Source]:
+    """Files, folder trees and globs, in order; or one camera. A search does not enter the folders in `leave_out`."""
+    if len(patterns) == 1 and patterns[0].isdecimal() and not Path(patterns[0]).exists():
+        return [Source(int(patterns[0]), Path(f"camera{patterns[0]}"))]
+    left_out = {folder.resolve() for folder in leave_out}
+    files = {os.path.abspath(file): file for pattern in patterns for file in _files(pattern, left_out)}  # noqa: PTH100
+    try:
+        root = Path(os.path.commonpath([Path(absolute).parent for absolute in files]))
+    except ValueError:
+        raise UserError("the sources lie on different drives.\nPredict on one drive at a time.") from None
+    return [Source(file, Path(absolute).relative_to(root)) for absolute, file in files.items()]
+
+
+def _files(pattern: str, left_out: set[Path]) -> list[Path]:
+    path = Path(pattern)
+    if path.is_dir():
+        if files := list(_walk(path, left_out - {path.resolve()}, set())):
+            return files
+        raise UserError(f"there are no images or videos in {path}.\nThese are read: {' '.join(sorted(_SUFFIXES))}.")
+    if path.exists():
+        return [path]
+    if "://" in pattern:
+        raise UserError(f"source {pattern} is an address, and only local files are read.\nDownload it first.")
+    if glob.escape(pattern) == pattern:
+        raise UserError(
+            f"source {path.absolute()} does not exist.\nGive an image, a video, a folder, a glob or a camera's index."
+        )
+    # Brackets in the name of a folder that exists are part of that name.
+    base = next(parent for parent in path.parents if parent.is_dir())
+    files = []
+    for name in sorted(glob.iglob(str(path.relative_to(base)), root_dir=base, recursive=True)):  # noqa: PTH207
+        match = base / name
+        if left_out.isdisjoint([match.resolve(), *match.resolve().parents]):
+            files += _walk(match, left_out, set()) if match.is_dir() else [match] * _is_wanted(match)
+    if not files:
+        raise UserError(f"no image or video matches {pattern}.\n* matches within a folder, and ** across folders.")
+    return files
+
+
+def _walk(folder: Path, left_out: set[Path], above: set[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in left_out or real in above:  # a link may lead back up
+        return
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError:
+        yield folder  # to be named and skipped like any other input that cannot be read
+        return
+    for entry in entries:
+        if not entry.is_dir():
+            yield from [entry] * _is_wanted(entry)
+        elif not entry.name.startswith("."):
+            yield from _walk(entry, left_out, above | {real})
+
+
+def _is_wanted(file: Path) -> bool:
+    return file.suffix.lower() in _SUFFIXES and not file.name.startswith(".")
+
+
+class UniqueNames:
+    """Hands out each name once, also where the file system ignores case; a repeat gets a number."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def claim(self, name: Path) -> Path:
+        unique, number = name, 1
+        while str(unique).casefold() in self._taken:
+            number += 1
+            unique = name.with_stem(f"{name.stem}-{number}")
+        self._taken.add(str(unique).casefold())
+        return unique

@@ -1,0 +1,120 @@
+"""Detecting in overlapping tiles of a large image, and merging what they see of each object. Shapes: D detections."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms, box_iou
+
+from frcnn.model.structures import Detections
+
+SMALLEST_TILE = 32  # pixels
+_SAME_OBJECT = 0.5  # IoU of two boxes, within the area that both their views cover
+_EDGE_MARGIN = 0.01  # of a tile's side: a box that ends this near a seam may go on beyond it
+
+
+class _Span(NamedTuple):
+    """A tile along one axis. From `own_start` to `own_end`, no other tile along that axis reaches."""
+
+    start: int
+    end: int
+    own_start: int
+    own_end: int
+
+
+class _View(NamedTuple):
+    frame: Tensor  # (4,) the part of the image that was looked at
+    found: Detections  # in the image's pixels
+    cut: Tensor  # (D, 4) which edges of each box lie on a seam
+
+
+def detect_in_tiles(
+    detect: Callable[[Tensor], Detections], image: Tensor, *, tile: int, overlap: float, nms_iou: float
+) -> Detections:
+    """Run `detect` on squares of `tile` pixels that share at least `overlap` of their side, and on the whole image."""
+    height, width = image.shape[1:]
+    whole = detect(image)
+    if max(height, width) <= tile:
+        return whole
+    views = [
+        _look_at_tile(detect, image, row, column, margin=_EDGE_MARGIN * tile)
+        for row, column in itertools.product(_spans(height, tile, overlap), _spans(width, tile, overlap))
+    ]
+    # The whole image speaks only for objects so large that no tile shows most of them.
+    whole = _select(whole, (whole.boxes[:, 2:] - whole.boxes[:, :2]).amax(dim=1) > tile)
+    views.append(_View(torch.tensor([0.0, 0, width, height]), whole, torch.zeros_like(whole.boxes, dtype=torch.bool)))
+    merged = _merge(views)
+    return _select(merged, batched_nms(merged.boxes, merged.scores, merged.labels, nms_iou))
+
+
+def _spans(length: int, tile: int, overlap: float) -> list[_Span]:
+    if length <= tile:
+        return [_Span(0, length, 0, length)]
+    steps = math.ceil((length - tile) / max(1.0, tile * (1 - overlap)))
+    starts = [round(step * (length - tile) / steps) for step in range(steps + 1)]
+    ends = [start + tile for start in starts]
+    return list(map(_Span, starts, ends, [0, *ends[:-1]], [*starts[1:], length]))
+
+
+def _look_at_tile(
+    detect: Callable[[Tensor], Detections], image: Tensor, row: _Span, column: _Span, *, margin: float
+) -> _View:
+    found = detect(image[:, row.start : row.end, column.start : column.end])
+    frame = torch.tensor([column.start, row.start, column.end, row.end], dtype=torch.float32)
+    boxes = found.boxes + frame[:2].repeat(2)
+    seams = frame != torch.tensor([0, 0, image.shape[2], image.shape[1]])
+    cut = seams & ((boxes - frame).abs() <= margin)
+    # A cut box that lies within the overlap is a sliver of something that the neighbouring tile sees better.
+    before_own = boxes[:, 2:] < torch.tensor([column.own_start, row.own_start]) - margin
+    after_own = boxes[:, :2] > torch.tensor([column.own_end, row.own_end]) + margin
+    kept = ~(cut & torch.cat([before_own, after_own], dim=1)).any(dim=1)
+    return _View(frame, _select(found._replace(boxes=boxes), kept), cut[kept])
+
+
+def _merge(views: list[_View]) -> Detections:
+    """One detection an object, with its best score. Each edge is the mean, by score, of the views that see it uncut."""
+    found = Detections(*map(torch.cat, zip(*(view.found for view in views), strict=True)))
+    cut = torch.cat([view.cut for view in views])
+    groups = _same_objects(views, found.scores.tolist())
+    leaders, members = groups.unique(return_inverse=True)
+
+    weights = found.scores[:, None] * ~cut
+    blank, index = found.boxes.new_zeros(len(leaders), 4), members[:, None].expand(-1, 4)
+    total = blank.scatter_add(0, index, weights)
+    mean = blank.scatter_add(0, index, weights * found.boxes) / total
+    outward = torch.tensor([-1, -1, 1, 1])
+    outermost = blank.scatter_reduce(0, index, found.boxes * outward, "amax", include_self=False) * outward
+    boxes = torch.where(total > 0, mean, outermost).clamp(min=0).minimum(views[-1].frame[2:].repeat(2))
+    return _select(found, leaders)._replace(boxes=boxes)
+
+
+def _same_objects(views: list[_View], scores: list[float]) -> Tensor:
+    """(D,) for each detection, the best one of its object. An object has at most one detection in each view."""
+    view_of = [number for number, view in enumerate(views) for _ in range(len(view.found.scores))]
+    group_of = [[row] for row in range(len(scores))]
+    for first, second in sorted(_agreeing_pairs(views), key=lambda pair: -scores[pair[0]] * scores[pair[1]]):
+        joined = group_of[first] + group_of[second]
+        if len({view_of[row] for row in joined}) == len(joined):
+            for row in joined:
+                group_of[row] = joined
+    return torch.tensor([max(group, key=scores.__getitem__) for group in group_of], dtype=torch.int64)
+
+
+def _agreeing_pairs(views: list[_View]) -> list[list[int]]:
+    offsets = [0, *itertools.accumulate(len(view.found.scores) for view in views)]
+    frames = torch.stack([view.frame for view in views])
+    pairs = []
+    for a, b in box_iou(frames, frames).triu(diagonal=1).nonzero().tolist():
+        low, high = frames[[a, b], :2].amax(dim=0).repeat(2), frames[[a, b], 2:].amin(dim=0).repeat(2)
+        first, second = views[a].found, views[b].found
+        agree = box_iou(first.boxes.clamp(low, high), second.boxes.clamp(low, high)) > _SAME_OBJECT
+        agree &= first.labels[:, None] == second.labels
+        pairs += (agree.nonzero() + torch.tensor([offsets[a], offsets[b]])).tolist()
+    return pairs
+
+
+def _select(found: Detections, rows: Tensor) -> Detections:
+    return Detections(*(field[rows] for field in found))

@@ -1,0 +1,109 @@
+"""Reading frames from video files and cameras, and writing a video that common players open."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from frcnn.errors import UserError
+from frcnn.extras import import_extra
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv", ".mts", ".m2ts", ".3gp", ".ogv"}
+)
+_USUAL_RATE = Fraction(25)  # frames a second, where a source does not say
+_TICK = Fraction(1, 60_000)  # seconds; divides the frame times of all common rates
+
+
+class VideoError(UserError):
+    """A video or camera cannot be read, or not to its end."""
+
+
+class Frame(NamedTuple):
+    number: int  # from 0
+    seconds: float  # since the first frame
+    picture: Image.Image  # upright RGB
+
+
+class VideoReader:
+    """The frames of a file, or of the camera with this index. Any failure to read is a VideoError."""
+
+    def __init__(self, source: Path | int) -> None:
+        self._av = import_extra("av", extra="video")
+        self._name = f"camera {source}" if isinstance(source, int) else f"the video {source}"
+        with self._explained():
+            if isinstance(source, int):
+                device, driver = camera_device(source)
+                self._container = self._av.open(device, format=driver)
+            else:  # absolute, so that a colon in the name is not taken for a protocol
+                self._container = self._av.open(str(source.absolute()), metadata_errors="replace")
+        if not self._container.streams.video:
+            self.close()
+            raise VideoError(f"Cannot read {self._name}: it holds no pictures.")
+        self._stream = self._container.streams.video[0]
+        self.rate: Fraction = self._stream.average_rate or self._stream.guessed_rate or _USUAL_RATE
+        self.length: int | None = self._stream.frames or None
+
+    def frames(self, every: int = 1) -> Iterator[Frame]:
+        start, number = None, -1
+        with self._explained():
+            for number, frame in enumerate(self._container.decode(self._stream)):
+                time = float(number / self.rate) if frame.time is None else frame.time
+                start = time if start is None else start
+                if number % every == 0:
+                    # Phones store a turned picture and say how to show it.
+                    yield Frame(number, time - start, frame.to_image().rotate(frame.rotation, expand=True))
+        if number < 0:
+            raise VideoError(f"Cannot read {self._name}: no frame of it can be decoded.")
+
+    def close(self) -> None:
+        self._container.close()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._av.FFmpegError, ValueError) as error:
+            raise VideoError(f"Cannot read {self._name}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def camera_device(index: int) -> tuple[str, str]:
+    """FFmpeg's name for a camera on this system, and the driver that opens it."""
+    drivers = {"darwin": "avfoundation", "win32": "vfwcap"}
+    return (str(index), drivers[sys.platform]) if sys.platform in drivers else (f"/dev/video{index}", "v4l2")
+
+
+class VideoWriter:
+    """An MP4 file whose frames keep their times. The first frame sets the size."""
+
+    def __init__(self, file: Path, rate: Fraction) -> None:
+        self._av = import_extra("av", extra="video")
+        self._file, self._rate = file, Fraction(rate).limit_denominator(1001)
+        self._stream: Any = None
+        self._last_tick = -1
+
+    def write(self, picture: Image.Image, seconds: float) -> None:
+        if self._stream is None:
+            self._start(picture)
+        frame = self._av.VideoFrame.from_image(picture)
+        self._last_tick = max(self._last_tick + 1, round(seconds / _TICK))
+        frame.pts, frame.time_base = self._last_tick, _TICK
+        self._stream.container.mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            with self._stream.container as container:
+                container.mux(self._stream.encode())
+
+    def _start(self, picture: Image.Image) -> None:
+        container = self._av.open(str(self._file.absolute()), "w", format="mp4")
+        codec = "libx264" if "libx264" in self._av.codecs_available else "mpeg4"
+        stream = container.add_stream(codec, rate=self._rate, options={"preset": "veryfast", "qmax": "28"})
+        stream.pix_fmt = "yuv420p"  # what every player takes; it needs even sides
+        stream.width, stream.height = (side + side % 2 for side in picture.size)
+        stream.codec_context.time_base = _TICK
+        self._stream = stream

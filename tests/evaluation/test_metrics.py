@@ -1,0 +1,120 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from frcnn.evaluation.matching import to_xywh
+from frcnn.evaluation.metrics import score, summary
+from frcnn.evaluation.results import Results
+from frcnn.evaluation.voc import voc_figures
+from frcnn.model.structures import Detections
+from tests.evaluation.cases import catalog_of, random_case, results_of, truth_as_results
+
+TWELVE = ["AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large"]
+TWELVE += ["AR1", "AR10", "AR100", "AR_small", "AR_medium", "AR_large"]
+
+
+def stock_figures(catalog, results):
+    def boxes(images, labels, corners, **fields):
+        return [
+            {"image_id": int(catalog.image_ids[image]), "category_id": int(labels[row]), "bbox": box, "id": row + 1}
+            | {name: values[row] for name, values in fields.items()}
+            for row, (image, box) in enumerate(zip(images, to_xywh(corners).tolist(), strict=True))
+        ]
+
+    truth = COCO()
+    truth.dataset = {
+        "images": [{"id": int(image_id)} for image_id in catalog.image_ids],
+        "categories": [{"id": label} for label in range(len(catalog.classes))],
+        "annotations": boxes(
+            catalog.box_images(), catalog.labels, catalog.boxes, area=catalog.areas, iscrowd=catalog.ignored
+        ),
+    }
+    truth.createIndex()
+    found = truth.loadRes(boxes(results.images, results.labels, results.boxes, score=results.scores))
+    evaluation = COCOeval(truth, found, "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return [None if value == -1 else value for value in evaluation.stats]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_twelve_figures_equal_stock_pycocotools(seed):
+    catalog, results = random_case(seed, classes=1 + seed % 3)
+    metrics = score(catalog, results, max_detections=100)
+    assert [metrics[name] for name in TWELVE] == pytest.approx(stock_figures(catalog, results), abs=1e-10)
+
+
+def test_300_objects_an_image_score_1_when_the_cap_allows_it():
+    grid = [(0, x, y, x + 10, y + 10) for x in range(0, 400, 20) for y in range(0, 300, 20)]
+    catalog = catalog_of([grid], is_voc=True)
+    raised = score(catalog, truth_as_results(catalog), max_detections=300)
+    assert [raised[name] for name in ("AP", "AP50", "AR300", "AR_small", "VOC07_mAP", "VOC_mAP")] == [1.0] * 6
+    assert raised["AR100"] == pytest.approx(1 / 3)
+    assert score(catalog, truth_as_results(catalog), max_detections=100)["AP"] == pytest.approx(34 / 101)
+    assert score(catalog, truth_as_results(catalog), max_detections=3)["AR100"] == pytest.approx(0.01)
+
+
+def test_no_detections_is_ap_0_with_a_hint_and_undefined_figures_are_null():
+    metrics = score(catalog_of([[(0, 0, 0, 10, 10)]]), results_of(), max_detections=100)
+    assert (metrics["AP"], metrics["AP_large"], metrics["per_class"]["b"]["AP"]) == (0, None, None)
+    assert "VOC_mAP" not in metrics
+    json.dumps(metrics, allow_nan=False)
+    text = summary(metrics)
+    assert "AP_large n/a" in text and "no detections" in text and "-1" not in text
+
+
+def test_images_without_objects_leave_ap_undefined():
+    metrics = score(catalog_of([[], []], is_voc=True), results_of((0, 0, 0, 0, 9, 9, 0.9)), max_detections=100)
+    assert metrics["AP"] is None and metrics["VOC_mAP"] is None
+    assert "no labelled objects" in summary(metrics)
+
+
+def test_voc_ignores_detections_on_difficult_boxes_and_counts_a_second_on_one_object_as_false():
+    catalog = catalog_of([[(0, 0, 0, 50, 50), (0, 100, 0, 150, 50, 1), (0, 200, 0, 250, 50)]], is_voc=True)
+    results = results_of(
+        (0, 0, 100, 0, 150, 50, 0.9),
+        (0, 0, 100, 0, 150, 50, 0.85),
+        (0, 0, 0, 0, 50, 50, 0.8),
+        (0, 0, 0, 0, 50, 50, 0.7),
+        (0, 0, 200, 0, 250, 50, 0.6),
+    )
+    metrics = score(catalog, results, max_detections=100)
+    assert metrics["VOC_mAP"] == pytest.approx((1 + 2 / 3) / 2)
+    assert metrics["VOC07_mAP"] == pytest.approx((6 + 5 * 2 / 3) / 11)
+
+
+def test_voc_gives_a_detection_no_second_choice_as_coco_does():
+    catalog = catalog_of([[(0, 0, 0, 100, 100), (0, 10, 0, 110, 100)]], is_voc=True)
+    results = results_of((0, 0, 0, 0, 100, 100, 0.9), (0, 0, 1, 0, 101, 100, 0.8))
+    metrics = score(catalog, results, max_detections=100)
+    assert (metrics["AP50"], metrics["VOC_mAP"]) == (1.0, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("iou", "all_point", "eleven_point"), [(0.3, 0.2456866804, 0.2683982683), (0.5, 0.0222222222, 0.0303030303)]
+)
+def test_voc_figures_equal_the_published_ones(real_data, iou, all_point, eleven_point):
+    def lines(folder):
+        files = sorted((real_data / "metrics" / "voc" / folder).iterdir())
+        return [[[*map(float, line.split()[1:])] for line in file.read_text().strip().splitlines()] for file in files]
+
+    catalog = catalog_of([[(0, x, y, x + w + 1, y + h + 1) for x, y, w, h in image] for image in lines("gts")])
+    results = results_of(
+        *((at, 0, x, y, x + w + 1, y + h + 1, s) for at, image in enumerate(lines("dets")) for s, x, y, w, h in image)
+    )
+    figures = voc_figures(catalog, results, iou)
+    assert (figures["VOC_AP"][0], figures["VOC07_AP"][0]) == pytest.approx((all_point, eleven_point), abs=1e-9)
+
+
+def test_results_do_not_depend_on_the_order_in_which_images_arrive():
+    def found(count):
+        return Detections(torch.rand(count, 4), torch.rand(count), torch.arange(count), torch.zeros(count, 0))
+
+    results = Results.from_detections({5: found(2), 0: found(0), 3: found(1)})
+    np.testing.assert_array_equal(results.images, [3, 5, 5])
+    np.testing.assert_array_equal(results.labels, [0, 0, 1])
