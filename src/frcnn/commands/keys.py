@@ -20,6 +20,9 @@ _COUNT = whole(1)
 _DATA = {
     "root": PATH | NULL,
     **dict.fromkeys(("train", "val", "test", "images"), _PATHS),
+    "format": one_of("auto", "coco", "voc", "yolo", "lines"),
+    "box_format": one_of("auto", "xyxy", "xywh", "cxcywh"),
+    "size_mismatch": one_of("stop", "scale", "keep"),
     "val_fraction": number(0, 1, strictly=True),
     "batch_size": _COUNT,
     "num_workers": whole(0) | AUTO,

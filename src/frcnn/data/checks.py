@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from frcnn.data.catalog import Catalog
 from frcnn.data.findings import Findings, Kind, plural
 from frcnn.data.inspection import Inspector
+from frcnn.data.layout.site import Source
 from frcnn.data.layout.vocabulary import fold
 
 RARE = 10  # a class with fewer training objects is rare
@@ -38,6 +40,17 @@ def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: 
             findings.add(Kind.LEAK, paths[index], f"in {owners[index]}; {relation} {paths[first]} in {owners[first]}")
 
 
+def check_unlabelled(sources: list[Source], inspector: Inspector, findings: Findings) -> None:
+    """Images that lie among the labelled ones, though no split has them."""
+    seen = {*inspector.headers, *inspector.faults}
+    folders = {Path(folder) for folder in {path.rpartition(os.sep)[0] for path in seen}}
+    for site in dict.fromkeys(source.site for source in sources):
+        for folder in sorted(folders & set(site.finder.files)):
+            for path in (f"{folder}{os.sep}{name}" for name in site.finder.files[folder]):
+                if path not in seen and path not in site.paired:
+                    findings.add(Kind.UNLABELLED_IMAGE, path)
+
+
 def check_classes(splits: Mapping[str, Catalog], findings: Findings) -> None:
     classes = next(iter(splits.values())).classes
     spellings = defaultdict(list)
@@ -45,7 +58,9 @@ def check_classes(splits: Mapping[str, Catalog], findings: Findings) -> None:
         spellings[fold(name)].append(name)
     for first, *others in (names for names in spellings.values() if len(names) > 1):
         merge = ",".join(f"{other}:{first}" for other in others)
-        detail = f"{' and '.join([first, *others])} stay separate classes; to merge them, add 'data.classes={{{merge}}}'"
+        detail = (
+            f"{' and '.join([first, *others])} stay separate classes; to merge them, add 'data.classes={{{merge}}}'"
+        )
         findings.add(Kind.SIMILAR_CLASSES, "", detail)
     if "train" not in splits:
         return
@@ -66,7 +81,9 @@ def check_usable(splits: Mapping[str, Catalog], findings: Findings) -> None:
         return
     for split, catalog in splits.items():
         if not len(catalog):
-            findings.add(Kind.UNUSABLE_SPLIT, "", f"{split} has no usable image. Add some, or name others in data.{split}")
+            findings.add(
+                Kind.UNUSABLE_SPLIT, "", f"{split} has no usable image. Add some, or name others in data.{split}"
+            )
         elif split == "train" and not catalog.class_counts().any():
             reason = "every box is crowd or difficult" if len(catalog.boxes) else "there is no usable box"
             findings.add(Kind.UNUSABLE_SPLIT, "", f"train has no object to learn from: {reason}. Check the export")
@@ -82,16 +99,19 @@ def input_sides(catalog: Catalog, min_size: int, max_size: int) -> np.ndarray:
 
 def fit_warnings(catalog: Catalog, model_config: Mapping[str, Any]) -> list[str]:
     """What the model, as it is set up, cannot find in these labels; each with the setting that mends it."""
-    warnings = _size_warnings(catalog, model_config) if catalog.class_counts().any() else []
+    too_small = _size_warnings(catalog, model_config) if catalog.class_counts().any() else []
+    return too_small + cap_warnings(catalog, model_config["max_detections"])
+
+
+def cap_warnings(catalog: Catalog, max_detections: int) -> list[str]:
     counts = np.bincount(catalog.box_images()[~catalog.ignored], minlength=1)
-    cap = model_config["max_detections"]
-    if counts.max() > cap:
-        warnings.append(
-            f"{plural(int((counts > cap).sum()), 'image')} with more objects than model.max_detections={cap} "
-            f"({catalog.path(int(counts.argmax())).name} has {counts.max():,}): the rest count as missed. "
-            f"Use model.max_detections={math.ceil(counts.max() * 1.2 / 50) * 50}."
-        )
-    return warnings
+    if counts.max() <= max_detections:
+        return []
+    return [
+        f"{plural(int((counts > max_detections).sum()), 'image')} with more objects than "
+        f"model.max_detections={max_detections} ({catalog.path(int(counts.argmax())).name} has {counts.max():,}): "
+        f"the rest count as missed. Use model.max_detections={math.ceil(counts.max() * 1.2 / 50) * 50}."
+    ]
 
 
 def _size_warnings(catalog: Catalog, model_config: Mapping[str, Any]) -> list[str]:
@@ -115,9 +135,9 @@ def _size_warnings(catalog: Catalog, model_config: Mapping[str, Any]) -> list[st
     smallest = min(min(level) for level in anchors)
     if (unmatched := sides < smallest / 2).mean() > _NOTABLE_SHARE:
         wanted = max(int(small * 1.4), 4)
-        # Every level must keep the same number of anchors.
-        factor = wanted / smallest
-        levels = [[wanted, *anchors[0]]] if len(anchors) == 1 else [[round(a * factor) for a in each] for each in anchors]
+        largest = max(max(level) for level in anchors)
+        # Spread the same number of anchors, since every level of a pyramid must have equally many.
+        levels = np.geomspace(wanted, largest, np.size(anchors)).round().astype(int).reshape(len(anchors), -1).tolist()
         if wanted < smallest:
             warnings.append(
                 f"{share(unmatched)} are too small for the anchors: under half of the smallest, {smallest:g} px. "

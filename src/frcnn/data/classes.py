@@ -44,7 +44,9 @@ class Classes:
     def apply(self, catalog: Catalog, sources: Sequence[Declared]) -> Catalog:
         """The catalog with the common classes, under the ids that its split's `sources` give them."""
         index = {name: position for position, name in enumerate(self.names)}
-        lookup = np.array([index[self._renamed[each]] if each in self._renamed else -1 for each in catalog.classes], int)
+        lookup = np.array(
+            [index[self._renamed[each]] if each in self._renamed else -1 for each in catalog.classes], int
+        )
         result = replace(catalog, classes=self.names, class_ids=self._ids_in(sources), labels=lookup[catalog.labels])
         return result if (result.labels >= 0).all() else result.keep_boxes(result.labels >= 0)
 

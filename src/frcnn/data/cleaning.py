@@ -56,7 +56,9 @@ class _Cleaner:
         extent = np.abs(self.boxes).max(axis=1, initial=0)
         if self.labels.unit == "fractions":
             in_pixels = self.kept & (extent > 3)
-            self._reject(Kind.UNREADABLE_LABELS, in_pixels, lambda row: f"{self._written(row)} is not normalised (0 to 1)")
+            self._reject(
+                Kind.UNREADABLE_LABELS, in_pixels, lambda row: f"{self._written(row)} is not normalised (0 to 1)"
+            )
             return
         normalised = self.kept & (extent > 0) & (extent <= 2) & (np.abs(self._numbers()) <= 1).all(axis=1)
         normalised &= (self.boxes % 1 != 0).any(axis=1)
@@ -141,7 +143,9 @@ class _Cleaner:
             self.findings.add(Kind.UNROTATED_LABELS, self.frames.files[image], f"orientation {orientations[image]}")
         undecidable = (orientations > 1) & ((orientations < 5) | (sizes[:, 0] == sizes[:, 1]) | ~comparable)
         for image in np.flatnonzero(undecidable & self.frames.usable):
-            self.findings.add(Kind.UNCERTAIN_ORIENTATION, self.frames.files[image], f"orientation {orientations[image]}")
+            self.findings.add(
+                Kind.UNCERTAIN_ORIENTATION, self.frames.files[image], f"orientation {orientations[image]}"
+            )
 
     def finish(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         limits = self._limits(self.frames.sizes)
@@ -206,7 +210,9 @@ class _Cleaner:
     def _report(self, kind: Kind, faulty: np.ndarray, describe: Callable[[int], str], *, counted: bool = True) -> None:
         """One finding for each image, with its first such box."""
         rows = np.flatnonzero(faulty & self.kept)
-        for image, first, count in zip(*np.unique(self.images[rows], return_index=True, return_counts=True), strict=True):
+        for image, first, count in zip(
+            *np.unique(self.images[rows], return_index=True, return_counts=True), strict=True
+        ):
             detail = describe(int(rows[first])) + (f" and {count - 1:,} more" if count > 1 else "")
             self.findings.add(kind, self.frames.files[image], detail, boxes=int(count) if counted else 0)
 

@@ -25,7 +25,7 @@ from frcnn.errors import UserError
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     splits: dict[str, Catalog]  # all with the same classes
-    origins: dict[str, str]  # where each split comes from
+    origins: dict[str, list[Path]]  # the files or folders of each split; none if it is held out of train
     format: str
     root: Path | None
     findings: Findings
@@ -43,23 +43,30 @@ class Dataset:
         return "\n".join([self.overview(), *warnings])
 
     def overview(self) -> str:
-        rows = [
-            (split, f"{len(each):,}", f"{len(each.boxes):,}", f"{each.ignored.sum():,}", self.short(self.origins[split]))
-            for split, each in self.splits.items()
-        ]
+        counts = [(split, len(each), len(each.boxes), each.ignored.sum()) for split, each in self.splits.items()]
+        header = ("split", "images", "boxes", "of them crowd or difficult")
+        rows = [header, *((split, *(f"{count:,}" for count in others)) for split, *others in counts)]
+        shown = [row if any(each[3] for each in counts) else row[:3] for row in rows]
+        lines = console.table(shown[0], shown[1:]).split("\n")
+        origins = ["from", *map(self.origin, self.splits)]
         return "\n".join(
             [
                 f"Data: {self.format}" + (f" in {self.root}" if self.root else ""),
-                console.table(("split", "images", "boxes", "of them ignored", "from"), rows),
+                *(f"{line}  {origin}" for line, origin in zip(lines, origins, strict=True)),
                 f"{plural(len(self.classes), 'class')}: {some(list(self.classes), 20)}",
                 *map(self.short, self.findings.notices),
             ]
         )
 
+    def origin(self, split: str) -> str:
+        return some([self.short(str(path)) for path in self.origins[split]], 3) or "held out of train"
+
     def explain(self, group: Group, limit: int) -> str:
         """The findings of one kind, with up to `limit` files."""
         lines = [f"{group.level}: {group.title}. {group.remedy}".rstrip()]
-        entries = [self.short(": ".join(filter(None, (each.file, each.detail)))) for each in group.findings[: limit * 3]]
+        entries = [
+            self.short(": ".join(filter(None, (each.file, each.detail)))) for each in group.findings[: limit * 3]
+        ]
         if all(not each.file and len(each.detail) < 50 for each in group.findings):
             lines.append(some(entries + [""] * (len(group.findings) - len(entries)), limit * 3))
         else:
@@ -102,7 +109,9 @@ def audit_dataset(data_config: dict[str, Any]) -> Dataset:
     return _load(data_config, None, need_images=True, decode=True, trains=True)
 
 
-def _load(config: dict[str, Any], wanted: Sequence[str] | None, need_images: bool, decode: bool, trains: bool) -> Dataset:
+def _load(
+    config: dict[str, Any], wanted: Sequence[str] | None, need_images: bool, decode: bool, trains: bool
+) -> Dataset:
     findings = Findings(skipping=bool(config.get("skip_bad_images")))
     if all(config.get(key) is None for key in ("root", *SPLITS)):
         config = config | {"root": _demo_root(config)}
@@ -119,11 +128,11 @@ def _load(config: dict[str, Any], wanted: Sequence[str] | None, need_images: boo
         size_mismatch=config.get("size_mismatch", "stop"),
     )
     splits = _read(plan, layout, reader, config.get("classes"))
-    origins = {split: some([str(source.location) for source in sources], 3) for split, sources in plan.items()}
+    origins = {split: [source.location for source in sources] for split, sources in plan.items()}
     if derived == "held out":
         fraction = config.get("val_fraction", 0.2)
         splits["train"], splits["val"] = hold_out(splits["train"], fraction, reader.inspector)
-        origins["val"] = "held out of train"
+        origins["val"] = []
         findings.notice(
             f"Validation is held out of the training images: {len(splits['val']):,} of "
             f"{len(splits['train']) + len(splits['val']):,}, by a stable hash of the file name "
@@ -135,6 +144,8 @@ def _load(config: dict[str, Any], wanted: Sequence[str] | None, need_images: boo
     splits = {split: splits[split] for split in wanted or SPLITS if split in splits}
     if need_images:
         checks.check_copies(splits, reader.inspector, findings)
+    if wanted is None:
+        checks.check_unlabelled([source for sources in plan.values() for source in sources], reader.inspector, findings)
     checks.check_classes(splits, findings)
     checks.check_usable(splits, findings)
     formats = " and ".join(dict.fromkeys(FORMATS[source.format] for sources in plan.values() for source in sources))

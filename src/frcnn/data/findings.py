@@ -69,7 +69,6 @@ class Finding(NamedTuple):
     file: str  # empty if it concerns no one file
     detail: str = ""
     boxes: int = 0
-    split: str = ""
 
 
 class Group(NamedTuple):
@@ -87,8 +86,8 @@ class Findings:
     items: list[Finding] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)  # decisions about the layout
 
-    def add(self, kind: Kind, file: object, detail: str = "", *, boxes: int = 0, split: str = "") -> None:
-        self.items.append(Finding(kind, str(file), detail, boxes, split))
+    def add(self, kind: Kind, file: object, detail: str = "", *, boxes: int = 0) -> None:
+        self.items.append(Finding(kind, str(file), detail, boxes))
 
     def notice(self, text: str) -> None:
         if text not in self.notices:

@@ -6,19 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from PIL import Image
-from rich.progress import track
 
-from frcnn import console
 from frcnn.data.headers import PEEK, Header, read_header
 from frcnn.data.images import ImageError, read_picture
+from frcnn.progress import Bar
 
-T = TypeVar("T")
 _THUMBNAIL = 16
-_MANY = 2000  # images, from which a pass over their headers is worth a progress bar
 
 
 class Inspector:
@@ -32,11 +28,13 @@ class Inspector:
     def inspect(self, paths: Iterable[str]) -> None:
         """Enter each file into `headers` or `faults`."""
         new = [path for path in dict.fromkeys(paths) if path not in self.headers and path not in self.faults]
-        for path in _progress(new, "Opening images", len(new)) if len(new) >= _MANY else new:
-            try:
-                self.headers[path] = read_header(path)
-            except ImageError as error:
-                self.faults[path] = error.reason
+        with Bar("Opening images", total=len(new)) as bar:
+            for path in new:
+                try:
+                    self.headers[path] = read_header(path)
+                except ImageError as error:
+                    self.faults[path] = error.reason
+                bar.advance()
         if self.decode:
             for path, reason in self._decode([path for path in new if path in self.headers], "Decoding images").items():
                 self.faults[path] = reason
@@ -70,11 +68,13 @@ class Inspector:
         faults = {}
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
         try:
-            for path, result in zip(paths, _progress(pool.map(_thumbnail, paths), title, len(paths)), strict=True):
-                if isinstance(result, str):
-                    faults[path] = result
-                else:
-                    self._thumbnails[path] = result
+            with Bar(title, total=len(paths)) as bar:
+                for path, result in zip(paths, pool.map(_thumbnail, paths), strict=True):
+                    if isinstance(result, str):
+                        faults[path] = result
+                    else:
+                        self._thumbnails[path] = result
+                    bar.advance()
         finally:
             pool.shutdown(cancel_futures=True)
         return faults
@@ -126,14 +126,3 @@ def _same_picture(largest_difference: float, size: np.ndarray, other_size: np.nd
     if (size == other_size).all():
         return largest_difference <= 4
     return bool(abs(size[0] * other_size[1] / (size[1] * other_size[0]) - 1) < 0.02)
-
-
-def _progress(steps: Iterable[T], title: str, total: int) -> Iterator[T]:
-    """A bar on a terminal; elsewhere a plain line now and then."""
-    if console.terminal.is_terminal:
-        yield from track(steps, title, total=total, console=console.terminal, transient=True)
-        return
-    for done, step in enumerate(steps, 1):
-        yield step
-        if done % 20_000 == 0 or (done == total and title == "Decoding images"):
-            console.say(f"{title}: {done:,}/{total:,}")

@@ -84,6 +84,8 @@ class Reader:
         """Which images can be used, with a finding for each of the others."""
         for file, name in source.stale:
             self.findings.add(Kind.STALE_LIST_ENTRY, name, f"listed in {file}")
+        for label in source.unlisted:
+            self.findings.add(Kind.UNLISTED_IMAGE, label)
         for item in source.items:
             if item.label is None:
                 self.findings.add(Kind.NO_LABEL_FILE, item.image)

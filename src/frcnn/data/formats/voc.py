@@ -88,7 +88,9 @@ def parse_xml(file: str) -> Element:
         return parser.close()
     except ParseError as error:
         line, column = error.position
-        raise LabelError(file, f"malformed XML at line {line}, column {column + 1}: {ErrorString(error.code)}") from None
+        raise LabelError(
+            file, f"malformed XML at line {line}, column {column + 1}: {ErrorString(error.code)}"
+        ) from None
     except DefusedXmlException:
         raise LabelError(file, "it defines XML entities, which are refused for safety") from None
     except ValueError as error:

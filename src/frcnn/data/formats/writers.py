@@ -42,7 +42,7 @@ def write_coco(catalog: Catalog, file: Path, names: Sequence[str] | None = None)
 
 
 def write_voc(catalog: Catalog, folder: Path, names: Sequence[str] | None = None) -> None:
-    """One file for each image, in sub-folders like the images'."""
+    """One file for each image under `folder`/Annotations, in sub-folders like the images'."""
     written: set[str] = set()
     for index, name in enumerate(map(PurePosixPath, names or catalog.names())):
         root = Element("annotation")
@@ -56,7 +56,9 @@ def write_voc(catalog: Catalog, folder: Path, names: Sequence[str] | None = None
             xmin, ymin, xmax, ymax = (f"{value:.10g}" for value in box + (1, 1, 0, 0))  # noqa: RUF005
             _add(SubElement(element, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
         stem = str(name.with_suffix(""))
-        file = folder / f"{name if stem.lower() in written else stem}.xml"  # a.jpg and a.png must not share a.xml
+        file = (
+            folder / "Annotations" / f"{name if stem.lower() in written else stem}.xml"
+        )  # a.jpg and a.png must not share a.xml
         written.add(stem.lower())
         file.parent.mkdir(parents=True, exist_ok=True)
         indent(root)

@@ -45,7 +45,9 @@ def placed(source: Source, shared: Path) -> Source:
     named = [
         step
         for step in steps
-        if role_of(step.name) and (is_plain_split(step.name) or not shared.is_relative_to(step)) and not _is_devkit(step)
+        if role_of(step.name)
+        and (is_plain_split(step.name) or not shared.is_relative_to(step))
+        and not _is_devkit(step)
     ]
     role = role_of(named[0].name) if named else None
     home = [step for step in named if role_of(step.name) == role][-1].parent if named else location
@@ -54,7 +56,9 @@ def placed(source: Source, shared: Path) -> Source:
     while home != root and home.is_relative_to(root) and is_structural(home.name):
         home = home.parent
     name = (named[0] if named else location).name
-    return replace(source, role=role, home=home, name=re.sub(r"^instances_|(\.coco)?\.(json|txt)$", "", name, flags=re.I))
+    return replace(
+        source, role=role, home=home, name=re.sub(r"^instances_|(\.coco)?\.(json|txt)$", "", name, flags=re.I)
+    )
 
 
 def _is_devkit(folder: Path) -> bool:

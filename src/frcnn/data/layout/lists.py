@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from frcnn.data.findings import Kind, plural
+from frcnn.data.findings import plural
 from frcnn.data.formats.names import is_name_list, read_darknet_settings, read_yaml
 from frcnn.data.formats.text import MAX_DATASET_FILE_BYTES, read_lines
 from frcnn.data.layout.discovery import placed
@@ -44,7 +44,7 @@ def apply_lists(site: Site, sources: list[Source]) -> list[Source]:
                 for base, declared in by_pool.items()
                 for source in _Pool(base, folders).split(declared, warn=len({s.format for s in sources}) == 1)
             ]
-            result += listed + _remainder(folders, listed)
+            result += _with_remainder(listed, folders)
     return result
 
 
@@ -226,10 +226,11 @@ def _names(file: Path) -> list[str]:
     return lines
 
 
-def _remainder(folders: list[Source], listed: list[Source]) -> list[Source]:
-    """What no list names: a split of its own if there is none like it, or else a warning."""
+def _with_remainder(listed: list[Source], folders: list[Source]) -> list[Source]:
+    """Adds what no list names: as a split of its own if there is none like it, or else as `unlisted`."""
     named = {item for source in listed for item in source.items}
     kept = []
+    unlisted = defaultdict(list)
     for folder in folders:
         rest = tuple(item for item in folder.items if item not in named)
         siblings = [source for source in listed if folder.location.is_relative_to(source.home)]
@@ -243,6 +244,5 @@ def _remainder(folders: list[Source], listed: list[Source]) -> list[Source]:
         elif untouched and folder.home != siblings[0].home and folder.role is None:
             kept.append(folder)
         else:
-            for item in (item for item in rest if item.label):
-                folder.site.findings.add(Kind.UNLISTED_IMAGE, item.label)
-    return kept
+            unlisted[siblings[0].home] += [item.label for item in rest if item.label]
+    return [replace(source, unlisted=tuple(unlisted[source.home])) for source in listed] + kept

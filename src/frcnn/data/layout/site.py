@@ -35,6 +35,7 @@ class Source:
     name: str = ""  # the split, as the files call it
     role: str | None = None  # train, val, test or trainval
     items: tuple[Item, ...] = ()
+    unlisted: tuple[str, ...] = ()  # label files of its dataset that no list names
     stale: tuple[tuple[Path, str], ...] = ()  # lists, each with a name in it that matches no file
 
 
@@ -78,7 +79,9 @@ class Site:
     def _walk_from(self, top: Path) -> Tree:
         def enter(folder: Path) -> bool:
             branch = top / folder.relative_to(top).parts[0]
-            return folder.is_relative_to(self.anchor) or self.anchor.is_relative_to(folder) or is_structural(branch.name)
+            return (
+                folder.is_relative_to(self.anchor) or self.anchor.is_relative_to(folder) or is_structural(branch.name)
+            )
 
         return walk(top, enter)
 

@@ -54,7 +54,9 @@ class Layout:
             by_home[source.home].append(source)
         for members in by_home.values():
             for role in ("train", "trainval", None) if split == "train" else (split,):
-                if options := [each for each in members if each.role == role and not self._named_elsewhere(each, split)]:
+                if options := [
+                    each for each in members if each.role == role and not self._named_elsewhere(each, split)
+                ]:
                     found.append(self._only(split, options))
                     break
         if split == "val" and self.given["train"]:
@@ -106,6 +108,7 @@ class Layout:
             wanted = FORMATS[self.format] if self.format else "COCO, VOC or YOLO"
             raise UserError(f"data.root: {self.root} holds no {wanted} labels.\n{explain_absence(self.site.tree)}")
         if len(chosen) > 1:
+            chosen = [option for members in chosen for option in _alternatives(members)]
             raise self._ambiguity(f"{len(chosen)} datasets", "train", chosen)
         return chosen[0]
 
@@ -206,6 +209,11 @@ def _datasets(sources: list[Source]) -> dict[tuple[str, Path | None], list[Sourc
     return grouped
 
 
+def _alternatives(members: list[Source]) -> list[list[Source]]:
+    """Several sources, none of which is a split, are as many datasets."""
+    return [members] if any(each.role for each in members) else [[each] for each in members]
+
+
 def _dataset_key(source: Source) -> tuple[str, Path | None]:
     """The years of the VOC challenge are one dataset."""
     return source.format, None if _is_voc_year(source) else source.home
@@ -241,5 +249,7 @@ def _folder(key: str, text: object, root: Path | None) -> Path:
     if not path.is_dir():
         remedy = shell.join(shell.override(key, path.parent))
         packed = path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
-        raise UserError(f"{key}: {path} is a file, not a folder.\n" + ("Unpack it first." if packed else f"Use {remedy}."))
+        raise UserError(
+            f"{key}: {path} is a file, not a folder.\n" + ("Unpack it first." if packed else f"Use {remedy}.")
+        )
     return path

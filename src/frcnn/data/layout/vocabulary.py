@@ -23,7 +23,9 @@ _SPLIT_WORDS = {
         "val valid validation validate validating valset validationset eval evaluation validierung validacion "
         "validación validacao validação validazione validatie валидация doğrulama 验证 验证集 驗證 驗證集 検証 검증"
     ),
-    "test": _set("test testing testset testdaten prueba pruebas teste тест тестовая 测试 测试集 測試 測試集 テスト 테스트"),
+    "test": _set(
+        "test testing testset testdaten prueba pruebas teste тест тестовая 测试 测试集 測試 測試集 テスト 테스트"
+    ),
     "trainval": _set("trainval"),
 }
 _IMAGE_WORDS = _set(

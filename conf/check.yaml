@@ -1,0 +1,6 @@
+defaults:
+  - data: default
+  - model: resnet18_lite
+  - _self_
+
+out: runs/check

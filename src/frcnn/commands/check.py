@@ -1,0 +1,49 @@
+"""`frcnn check`: audit a dataset before training on it."""
+
+from pathlib import Path
+
+from frcnn import console, dotted, shell
+from frcnn.commands.job import Job
+from frcnn.commands.rules import PATH
+
+HELP = """Audit a dataset: decode every image, and list what is wrong with images, boxes, classes and splits.
+
+  frcnn check data.root=my-export
+  frcnn check data.root=my-export out=audit model=resnet50_fpn
+  frcnn check data.train=train.json data.val=val.json data.images=photos
+
+Writes report.html, check.json and SPLIT.coco.json (the labels as training reads them) to `out`, by default runs/check.
+The exit status is 0 if training can go ahead, else 2. The dataset's own files are never changed.
+"""
+RULES = {"out": PATH}
+_FILES_SHOWN = 20
+
+
+def run(job: Job) -> None:
+    from frcnn.data.audit import write_audit
+    from frcnn.data.checks import fit_warnings
+    from frcnn.data.dataset import audit_dataset
+    from frcnn.data.findings import ERROR, Kind
+    from frcnn.training.derive import derive_settings
+
+    dataset, model = audit_dataset(job.config["data"]), None
+    train = dataset.splits.get("train")
+    if train is not None and train.class_counts().any():
+        derived = derive_settings(job.config | {"trainer": {"max_epochs": None}}, train)
+        model = dotted.updated(job.config, derived)["model"]
+        for warning in fit_warnings(train, model):
+            dataset.findings.add(Kind.POOR_FIT, "", warning)
+
+    console.say(dataset.overview())
+    for group in dataset.findings.groups():
+        if group.level != ERROR:
+            console.say(dataset.explain(group, _FILES_SHOWN), style="yellow" if group.level == "warning" else None)
+    out = Path(job.config["out"])
+    write_audit(dataset, out, model)
+    console.say(f"Report: {out / 'report.html'} (every finding is also in {out / 'check.json'})")
+    if dataset.errors():
+        raise dataset.refusal(_FILES_SHOWN)
+    if train is not None:
+        keys = {key: dotted.lookup(job.config, key) for key in job.typed if key.startswith(("data.", "model."))}
+        groups = {group: job.choices[group] for group in ("data", "model") if group in job.typed}
+        console.say(f"Training can go ahead:\n  {shell.command('train', **groups, **keys)}", style="green")
