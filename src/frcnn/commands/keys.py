@@ -42,6 +42,7 @@ _MODEL = {
     "max_detections": _COUNT,
     "fpn": SECTION | NULL,
     "rpn.channels": _COUNT | NULL,
+    "branch": one_of("pytorch-1.0", "master"),
     "roi.pooling": one_of("align", "pool"),
     "roi.head": one_of("mlp", "conv", "backbone"),
     **dict.fromkeys(("fpn.channels", "rpn.convs", "rpn.samples", "roi.size", "roi.width", "roi.samples"), _COUNT),

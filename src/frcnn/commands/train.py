@@ -42,9 +42,11 @@ Examples:
 
 def run(job: Job) -> float | None:
     """Returns the monitored figure of the best validation, for a sweeper to optimise."""
+    from frcnn.commands.train_imported import with_imports
     from frcnn.training.session import train
 
-    outcome = train(_request(job))
+    with with_imports(_request(job)) as request:
+        outcome = train(request)
     if outcome is None:
         return None
     monitor = job.config["checkpoint"]["monitor"]

@@ -1,0 +1,1 @@
+"""Checkpoints and command lines of jwyang/faster-rcnn.pytorch."""
