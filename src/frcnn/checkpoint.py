@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from frcnn import console
+from frcnn import console, shell
 from frcnn.durable import replacing
 from frcnn.errors import UserError
 
@@ -65,7 +65,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if isinstance(checkpoint, dict) and {"model", "pooling_mode"} <= checkpoint.keys():
             raise UserError(
                 f"{path} was written by faster-rcnn.pytorch.\n"
-                "Convert it first: frcnn import source=FILE.pth out=FILE.ckpt"
+                f"Convert it first: {shell.command('import', source=Path(path), out=Path(path).with_suffix('.ckpt'))}"
             )
         raise UserError(
             f"{path} is a PyTorch file, but not a checkpoint of frcnn.\n"

@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from frcnn import console
 from frcnn.checkpoint import Checkpoint
+from frcnn.data.dataset import open_dataset
 from frcnn.dotted import Config, updated
 from frcnn.legacy.classes import choose_classes
 from frcnn.legacy.convert import convert
@@ -23,14 +24,10 @@ def imported_checkpoint(source: Source, keys: Config, *, listed: Sequence[str] |
     """Its config is the old defaults, then what the file says, then `keys`."""
     config = _config(source, keys)
     data = config["data"]
-    if listed is None and isinstance(data["classes"], list):
-        listed = [str(name) for name in data["classes"]]
     has_data = data["root"] is not None or data["train"] is not None
-    train = None
-    if has_data:
-        from frcnn.data.dataset import open_dataset
-
-        train = open_dataset(data, splits=("train",)).splits["train"]
+    if listed is None and not has_data and isinstance(data["classes"], list):
+        listed = [str(name) for name in data["classes"]]
+    train = open_dataset(data, splits=("train",)).splits["train"] if has_data else None
     classes = choose_classes(source, listed=listed, data=train)
     checkpoint = convert(source, config, classes)
     console.say(summary(source, config, classes))

@@ -41,6 +41,11 @@ class Classes:
         self._renamed = _renaming(setting, list(self._ids), strict="train" in declared)
         self.names = tuple(dict.fromkeys(self._renamed.values()))
 
+    def follow(self, order: Sequence[str]) -> None:
+        """Take an imported model's classes, if they include these: its rows cannot move to suit the data."""
+        if order and set(self.names) <= set(order):
+            self.names = tuple(order)
+
     def apply(self, catalog: Catalog, sources: Sequence[Declared]) -> Catalog:
         """The catalog with the common classes, under the ids that its split's `sources` give them."""
         index = {name: position for position, name in enumerate(self.names)}

@@ -127,7 +127,7 @@ def _load(
         box_format=None if config.get("box_format") in (None, "auto") else config["box_format"],
         size_mismatch=config.get("size_mismatch", "stop"),
     )
-    splits = _read(plan, layout, reader, config.get("classes"))
+    splits = _read(plan, layout, reader, config)
     origins = {split: [source.location for source in sources] for split, sources in plan.items()}
     if derived == "held out":
         fraction = config.get("val_fraction", 0.2)
@@ -155,6 +155,8 @@ def _load(
 def _demo_root(config: dict[str, Any]) -> Path:
     if config.get("images"):
         raise UserError("data.images names images, but no labels.\nAdd data.root=FOLDER or data.train=FILE.")
+    if config.get("class_order"):
+        raise UserError("this checkpoint was imported without a dataset.\nAdd data.root=FOLDER.")
     from frcnn.data.demo import demo_root
 
     return demo_root()
@@ -189,7 +191,7 @@ def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[d
     return plan, derived if "train" in plan else None
 
 
-def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, selection: object) -> dict[str, Catalog]:
+def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, config: dict[str, Any]) -> dict[str, Catalog]:
     declared: dict[str, list[Declared]] = {split: [] for split in plan}
     parts: dict[str, list[Catalog]] = {split: [] for split in plan}
     for split, sources in plan.items():
@@ -202,7 +204,8 @@ def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, selecti
         for split in {"train", "val"} - set(plan):
             with suppress(UserError):
                 declared[split] = [Declared.of(reader.labels(each, Findings())) for each in layout.sources(split)]
-    classes = Classes({split: each for split, each in declared.items() if each}, selection, reader.findings)
+    classes = Classes({split: each for split, each in declared.items() if each}, config.get("classes"), reader.findings)
+    classes.follow(config.get("class_order") or ())
     splits = {}
     for split, catalogs in parts.items():
         splits[split] = join([classes.apply(catalog, declared[split]) for catalog in catalogs])

@@ -43,8 +43,8 @@ def choose_classes(source: Source, *, listed: Sequence[str] | None, data: Catalo
         known = all(name in ids for name in names)
         return Classes(names, [ids[name] for name in names] if known else range(1, count + 1), "as listed")
     if data is not None and len(data.classes) == count:
-        if usual is None or set(data.classes) != set(usual.names) or list(data.classes) == list(usual.names):
-            return Classes(data.classes, data.class_ids, "from the data; check that this is the old order")
+        if usual is None or set(data.classes) != set(usual.names):
+            return Classes(data.classes, data.class_ids, "from the data; if the old order differs, give classes=[...]")
     elif data is not None and (usual is None or not set(data.classes) <= set(usual.names)):
         raise UserError(
             f"{source.file} has {count} classes, but the data has {len(data.classes)}.\n{_ASK_FOR_LIST}, or give the "

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from frcnn import console
 from frcnn.checkpoint import FORMAT_VERSION, WEIGHTS_PREFIX, Checkpoint
-from frcnn.dotted import Config
+from frcnn.dotted import Config, updated
 from frcnn.errors import UserError
 from frcnn.legacy.classes import Classes
 from frcnn.legacy.model import assemble_legacy
@@ -20,6 +20,7 @@ from frcnn.model.detector import FasterRCNN
 def convert(source: Source, requested: Config, classes: Classes) -> Checkpoint:
     """`requested` is the whole training config that the checkpoint is to carry."""
     _check_anchors(source, requested["model"])
+    requested = updated(requested, {"data.class_order": list(classes.names)})  # the data must follow the weights' rows
     with torch.device("meta"):
         model = assemble_legacy(requested["model"], source.num_classes, load_pretrained=False)
     weights = _weights(source, model)

@@ -1,4 +1,4 @@
-"""The optimiser of a faster-rcnn.pytorch checkpoint: one nameless group for each trained tensor, in the file's order."""
+"""The optimiser in an old checkpoint: one nameless group for each trained tensor, in the file's order."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

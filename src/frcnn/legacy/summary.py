@@ -25,7 +25,8 @@ def summary(source: Source, config: Config, classes: Classes) -> str:
         if key != "model.branch" or source.pooling == "align"
     }
     optim = config["optim"]
-    schedule = " ".join(shell.override(key, lookup(config, key)) for key in ("optim.milestones", "trainer.max_epochs"))
+    limit = "trainer.max_steps" if config["trainer"]["max_steps"] else "trainer.max_epochs"
+    schedule = shell.join(*(shell.override(key, lookup(config, key)) for key in ("optim.milestones", limit)))
     lines = [
         f"{shell.short_path(source.file)}: {source.architecture}, {source.anchors_per_cell} anchors a cell, "
         f"RoI {source.pooling}, {regression} boxes.",
@@ -33,7 +34,7 @@ def summary(source: Source, config: Config, classes: Classes) -> str:
         "The file does not tell these; give the key if its run had another value:",
         *(f"  {setting:{max(map(len, assumed))}}  {meaning}" for setting, meaning in assumed.items()),
         f"Its next epoch, {source.next_epoch}, is our epoch {PASSES * (source.next_epoch - 1) + 1}: each of its epochs "
-        f"is {PASSES} of ours. Training goes on with {optim['name']} at rate {optim['lr']:g}, {schedule}.",
+        f"is {PASSES} of ours. Training goes on with {optim['name']} at rate {optim['lr']:g}, with {schedule}",
     ]
     if optim["name"] == "adamw":
         lines.append("Adam becomes AdamW, which decays the weights apart from the gradient.")

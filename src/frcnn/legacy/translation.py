@@ -34,7 +34,7 @@ def _new(flags: Flags, result: Translation) -> None:
     else:
         result.keys |= {"model": ours}
         result.notes.append(
-            f"There is no {backbone}, so the run uses model={ours} with torchvision's ImageNet weights."
+            f"There is no {backbone}, so this uses model={ours} and its own ImageNet weights."
         )
     if flags.dataset == "coco":
         result.keys["model.anchor_sizes"] = [[64, 128, 256, 512]]
@@ -94,7 +94,7 @@ def _model_switches(flags: Flags, result: Translation) -> None:
 def _length(epochs: int, result: Translation) -> None:
     result.keys["trainer.max_epochs"] = PASSES * epochs
     result.notes.append(
-        f"One old epoch is {PASSES} passes over the data, so {epochs} become {PASSES * epochs} of ours."
+        f"An old epoch is {PASSES} passes over the data, so {epochs} of them are {PASSES * epochs} of ours."
     )
 
 
