@@ -28,6 +28,8 @@ def checked_job(name: str, composed: DictConfig, rules: Mapping[str, Rule], opti
     run_keys = flatten(config.pop(RUN_KEYS, {}))
 
     defaults = _defaults(name, choices)
+    if run_keys:
+        _check_run_keys(name, run_keys, config, [*flatten(defaults)])
     known = [*flatten(defaults), *optional_keys]
     if unknown := [key for key in flatten(config) if not _is_known(key, known, rules)]:
         raise unknown_keys(name, unknown, [*known, *choices])
@@ -44,6 +46,18 @@ def checked_job(name: str, composed: DictConfig, rules: Mapping[str, Rule], opti
     sections = [key.replace("/", ".") for key in typed]
     given = {key: value for key, value in flatten(config).items() if within(key, *sections)}
     return Job(config=config, given=given, typed=typed, choices=choices, run_keys=run_keys)
+
+
+def _check_run_keys(name: str, run_keys: Config, config: Config, own_keys: list[str]) -> None:
+    known = [*flatten(_plain(hydra.compose("train", ["optim=sgd"]), resolve=False))]
+    if unknown := [key for key in run_keys if not within(key, "choices", *known)]:
+        raise unknown_keys(name, unknown, own_keys)
+    if config["ckpt_path"] not in ("last", "best") or config["run_dir"] is not None:
+        keys = ", ".join(key.removeprefix("choices.") for key in run_keys)
+        raise UserError(
+            f"{keys} cannot be changed in `frcnn {name}`: the checkpoint fixes that.\n"
+            "Leave it out. Training's keys only pick a run here, with ckpt_path=last or best and no run_dir."
+        )
 
 
 def _defaults(name: str, choices: dict[str, str | None]) -> Config:

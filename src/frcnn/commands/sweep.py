@@ -138,7 +138,7 @@ def _say_table() -> list[dict[str, Any]]:
 
 def _say_how_to_go_on(arguments: list[str]) -> None:
     again = arguments if "ckpt_path" in map(key_of, arguments) else [*arguments, "ckpt_path=auto"]
-    console.say(f"To go on with the whole sweep, skipping its finished jobs:\n  {shell.command('train', *again)}")
+    console.say(f"\nTo go on with the whole sweep, skipping its finished jobs:\n  {shell.command('train', *again)}")
 
 
 def _tidy(own_folder: bool) -> None:

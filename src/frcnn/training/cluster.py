@@ -54,6 +54,7 @@ class Cluster:
         if self.launcher == "srun":
             from lightning.pytorch.plugins.environments import SLURMEnvironment
 
+            os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(self.ranks_per_node))  # Lightning insists on it
             slurm = SLURMEnvironment(auto_requeue=False)
             os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
         size = self.nodes * self.ranks_per_node

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 _SECONDS_TO_SAVE = 120  # that the other ranks get once one has stopped for a signal
 _SECONDS_TO_FAIL = 1  # that they get once one has failed, to give their own reasons
-_OTHER_LAUNCHERS = ("SLURM_NTASKS", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")  # Lightning would obey them
+_OTHER_LAUNCHERS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")  # Lightning would obey them
 
 
 def launch_ranks(plan: Plan, dataset: "Dataset", count: int) -> None:

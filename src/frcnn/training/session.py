@@ -1,5 +1,6 @@
 """One job from request to closing lines: choose the run, check the machine, read the data, train."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,8 @@ def train(request: Request) -> Outcome | None:
         _follow(cluster)
         return None
     with ExitStack() as held:
+        if cluster is None and (tasks := os.environ.pop("SLURM_NTASKS", None)):
+            held.callback(os.environ.update, SLURM_NTASKS=tasks)  # in a batch script, Lightning would wait for them
         transcript = held.enter_context(run_folder.Transcript())
         try:
             start = choose_start(request)
@@ -102,6 +105,8 @@ def _announce(start: Start, saved: Saved) -> None:
     for key in start.changes:
         if not within(key, "choices"):
             console.say(f"Changed: {changes.describe_change(key, saved.facts['requested'], start.changes)}")
+    if (limit := start.config["trainer"]["max_time"]) is not None and "trainer.max_time" not in start.changes:
+        console.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null lifts it.")
 
 
 def _check_settings(start: Start) -> None:

@@ -1,0 +1,108 @@
+"""Hydra's multirun, with its own launcher and sweeper and with the two plugins that the docs show."""
+
+import re
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+
+from frcnn.checkpoint import read_checkpoint
+from frcnn.training.plan import Plan
+
+DOCS = Path(__file__).parents[2] / "docs/sweeps.md"
+
+
+@pytest.fixture
+def tiny(shapes):
+    return "experiment=smoke", f"data.root={shapes}", "data.num_workers=0", "trainer.accelerator=cpu"
+
+
+def facts_of_runs(folder):
+    return [read_checkpoint(file)["frcnn"] for file in sorted(folder.glob("*/checkpoints/last.ckpt"))]
+
+
+def table(output):
+    lines = output[output.rindex("\noverrides") :].split("\n\n")[0].strip().splitlines()
+    return [re.split(r"\s{2,}", line) for line in lines[1:]]
+
+
+@pytest.mark.parametrize("way", ["auto", pytest.param("last", marks=pytest.mark.slow)])
+def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli, tiny, tmp_path, monkeypatch, way):
+    sweep = ("train", "-m", *tiny, "optim.lr=1e-3,3e-4,1e-4", "trainer.max_steps=2")
+    carry_out = Plan.carry_out
+
+    def interrupt_the_second_job(plan, dataset):
+        if plan.config["optim"]["lr"] == 3e-4:
+            plan.config["trainer"]["max_time"] = 0
+        carry_out(plan, dataset)
+        if plan.config["optim"]["lr"] == 3e-4:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "carry_out", interrupt_the_second_job)
+        status, output = frcnn_cli(*sweep)
+    assert status == 143
+    assert [row[1] for row in table(output)] == ["finished", "stopped"]
+    assert shlex.split(output.splitlines()[-1])[1:] == [*sweep, "ckpt_path=auto"]
+
+    status, output = frcnn_cli(*sweep, f"ckpt_path={way}", "trainer.max_time=null")
+    assert status == 0, output
+    assert output.count("Resuming at epoch 1, step 1") == 1
+    assert [row[:2] for row in table(output)] == [
+        ["optim.lr=0.001", "finished earlier"],
+        ["optim.lr=0.0003", "finished"],
+        ["optim.lr=0.0001", "finished"],
+    ]
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"] and len(list((tmp_path / "runs").iterdir())) == 3
+    facts = facts_of_runs(tmp_path / "runs")
+    assert [(run["config"]["optim"]["lr"], run["finished"]) for run in facts] == [
+        (1e-3, True),
+        (3e-4, True),
+        (1e-4, True),
+    ]
+    assert [row[2] for row in table(output)] == [f"{run['history'][-1]['AP']:.3f}" for run in facts]
+
+
+def test_jobs_that_differ_only_in_length_are_separate_runs(frcnn_cli, tiny, tmp_path):
+    sweep = ("train", "-m", *tiny, "trainer.max_steps=1,2", "trainer.limit_val_batches=0", "ckpt_path=last")
+    assert frcnn_cli(*sweep, "hydra.sweep.dir=runs").status == 0
+    assert sorted(path.name for path in (tmp_path / "runs").iterdir() if path.is_dir()) == ["0", "1"]
+    status, output = frcnn_cli(*sweep)
+    assert status == 0
+    assert [(row[1], Path(row[-1]).name) for row in table(output)] == [
+        ("finished earlier", "0"),
+        ("finished earlier", "1"),
+    ]
+
+
+def test_a_failed_job_does_not_stop_the_others_but_shows_in_the_exit_status(frcnn_cli, tiny, shapes):
+    status, output = frcnn_cli("train", "-m", *tiny, f"data.root=nowhere,{shapes}", "trainer.fast_dev_run=true")
+    assert status == 2 and "1 of 2 jobs failed" in output
+    assert [row[1] for row in table(output)] == ["failed", "finished"]
+
+
+def documented(word):
+    [block] = [block for block in re.findall(r"```sh\n(.*?)```", DOCS.read_text(), re.DOTALL) if word in block]
+    return shlex.split(block.replace("\\\n", " "))[1:]
+
+
+@pytest.mark.slow
+def test_the_documented_optuna_search_runs(frcnn_cli, tiny, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    status, output = frcnn_cli(*documented("sweeper=optuna"), *tiny, "hydra.sweeper.n_trials=3")
+    assert status == 0, output
+    [file] = tmp_path.glob("runs/sweep_*/optimization_results.yaml")
+    scores = [max(entry["AP"] for entry in run["history"]) for run in facts_of_runs(tmp_path / "runs")]
+    assert len(scores) == 3 and yaml.safe_load(file.read_text())["best_value"] == max(scores)
+    assert "Best parameters" in output
+
+
+@pytest.mark.slow
+def test_the_documented_submitit_sweep_runs(frcnn_cli, tiny, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    status, output = frcnn_cli(*documented("launcher=submitit_local"), *tiny)
+    assert status == 0, output
+    assert [row[1] for row in table(output)] == ["finished", "finished"]
+    assert {run["config"]["optim"]["lr"] for run in facts_of_runs(tmp_path / "runs")} == {1e-3, 3e-4}
