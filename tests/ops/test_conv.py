@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from frcnn.ops import conv, matmul, winograd
+from frcnn.ops import conv, matmul, patches, winograd
 
 
 @pytest.fixture(params=[True, False], ids=["onednn", "blas"], autouse=True)
@@ -12,7 +12,8 @@ def every_kernel(request, monkeypatch):
         pytest.skip("this PyTorch has no oneDNN")
     monkeypatch.setattr(matmul, "_INSTRUCTION_SET", "AVX2")
     monkeypatch.setattr(matmul, "ONEDNN", request.param)
-    monkeypatch.setattr(winograd, "pays", lambda x, weight: True)
+    monkeypatch.setattr(winograd, "pays", lambda x, weight: x.shape[2] != 8)
+    monkeypatch.setattr(patches, "_filter_outweighs", lambda x, weight, stride: request.param)
     torch.manual_seed(0)
 
 
@@ -46,7 +47,7 @@ def test_winograd_with_one_side_frozen_and_channels_first(learns):
     x = torch.randn(2, 5, 9, 10, requires_grad=learns == "input")
     weight = (torch.randn(7, 5, 3, 3) / 8).requires_grad_(learns == "weight")
     ours = conv.conv2d(x, weight, padding=(1, 1))
-    assert "Winograd" in ours.grad_fn.name()
+    assert ours.grad_fn.by_winograd
     assert_same_values_and_gradients(ours, F.conv2d(x, weight, padding=1), [x, weight], 5e-5)
 
 

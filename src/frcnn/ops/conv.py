@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from frcnn.ops import winograd
+from frcnn.ops import patches, winograd
 from frcnn.ops.matmul import product, suits_tuned_kernels, transposed_product
 from frcnn.ops.rows import as_maps, as_rows
 
@@ -34,8 +34,8 @@ def conv2d(
                 as_rows(x), weight.flatten(1), bias, residual=None if residual is None else as_rows(residual), relu=relu
             )
             return as_maps(rows, len(x), x.shape[2], x.shape[3])
-        if geometry == (3, 3, 1, 1) and stride == (1, 1) and winograd.pays(x, weight):
-            return _Winograd.apply(x, weight, bias, residual, relu)
+        if geometry == (3, 3, 1, 1):
+            return _Conv3x3.apply(x, weight, bias, residual, stride, relu)
     return _finish(F.conv2d(x, weight, bias, stride, padding, 1, groups), residual, relu)
 
 
@@ -81,24 +81,34 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class _Winograd(torch.autograd.Function):
+class _Conv3x3(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        stride: tuple[int, int],
+        relu: bool,
     ) -> Tensor:
+        ctx.stride, ctx.by_winograd = stride, stride == (1, 1) and winograd.pays(x, weight)
+        output = winograd.convolve(x, weight, bias) if ctx.by_winograd else patches.convolve(x, weight, bias, stride)
         # Detached, so that autograd does not take the result for a view and forbid later in-place layers.
-        output = _finish(winograd.convolve(x, weight, bias), residual, relu).detach()
+        output = _finish(output, residual, relu).detach()
         ctx.save_for_backward(x, weight, output if relu else None)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, output = ctx.saved_tensors
-        for_input, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
+        for_input, for_weight, for_bias, for_residual, *_ = ctx.needs_input_grad
         grad = _before_relu(grad, output)
-        return (
-            *winograd.gradients(grad, x, weight, for_input=for_input, for_weight=for_weight),
-            as_rows(grad).sum(0) if for_bias else None,
-            grad if for_residual else None,
-            None,
-        )
+        if ctx.by_winograd:
+            grads = winograd.gradients(grad, x, weight, for_input=for_input, for_weight=for_weight)
+        else:
+            grads = (
+                patches.input_gradient(grad, x, weight, ctx.stride) if for_input else None,
+                patches.filter_gradient(grad, x, ctx.stride) if for_weight else None,
+            )
+        return *grads, as_rows(grad).sum(0) if for_bias else None, grad if for_residual else None, None, None

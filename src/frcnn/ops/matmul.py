@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from frcnn.ops.rows import transposed
+
 _INSTRUCTION_SET = torch.backends.cpu.get_cpu_capability()
 # `torch.mm` goes to MKL, which leaves AVX-512 unused on AMD processors; oneDNN is twice as fast there. No public
 # function reaches oneDNN's float32 product without copying, so this is the operator that `torch.compile` emits.
@@ -34,10 +36,24 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, residual: T
 
 def transposed_product(left: Tensor, right: Tensor) -> Tensor:
     """`left.T @ right` for two tall matrices, without a gradient."""
-    # oneDNN copies its left operand into rows, so the narrower matrix goes there.
-    if ONEDNN and left.shape[1] > right.shape[1]:
-        return product(right.T, left.contiguous().T).T
-    return product(left.T, right.contiguous().T)
+    if not ONEDNN:
+        return left.T @ right
+    # oneDNN needs its left operand in rows, so the narrower matrix is the one to copy.
+    if left.shape[1] > right.shape[1]:
+        return transposed(transposed_product(right, left)[None])[0]
+    return product(transposed(left.contiguous()[None])[0], right.contiguous().T)
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """`left[:, i] @ right[i].T` for each i, stacked as in `left`, which may be overwritten."""
+    in_place = ONEDNN and right.shape[1] == right.shape[2]  # what was just read is still in the cache
+    result = left if in_place else left.new_empty(len(left), *right.shape[:2])
+    if ONEDNN:
+        for index in range(len(right)):
+            result[:, index] = product(left[:, index], right[index])
+    else:
+        torch.bmm(left.transpose(0, 1), right.transpose(1, 2), out=result.transpose(0, 1))
+    return result
 
 
 def add_transposed_products(total: Tensor, left: Tensor, right: Tensor) -> None:

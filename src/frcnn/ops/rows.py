@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import channel_shuffle, embedding_bag
 
 
 class Bags(NamedTuple):
@@ -67,6 +67,13 @@ def as_rows(maps: Tensor) -> Tensor:
 def as_maps(rows: Tensor, count: int, height: int, width: int) -> Tensor:
     """(N·H·W, C) -> (N, C, H, W), channels last."""
     return rows.view(count, height, width, rows.shape[1]).permute(0, 3, 1, 2)
+
+
+def transposed(matrices: Tensor) -> Tensor:
+    """`matrices.transpose(1, 2).contiguous()`. A channel shuffle is just that, and PyTorch's only vectorised one."""
+    count, height, width = matrices.shape
+    shuffled = channel_shuffle(as_maps(matrices.reshape(count, height * width), 1, count, 1), height)
+    return as_rows(shuffled).view(count, width, height)
 
 
 class FeatureTable(NamedTuple):

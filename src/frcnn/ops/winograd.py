@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frcnn.ops.matmul import add_transposed_products, product
+from frcnn.ops.matmul import ONEDNN, add_transposed_products, products
 from frcnn.ops.rows import Bags, as_maps, as_rows
 
 _PATCH_TO_POINTS = [
@@ -41,7 +41,10 @@ def pays(x: Tensor, weight: Tensor) -> bool:
     """Whether there are enough tiles and channels to repay transforming the filter and the input."""
     count, channels, height, width = x.shape
     cells = count * height * width
-    return min(channels, len(weight)) >= 64 and cells >= 1000 and cells * channels * len(weight) >= 2**26
+    narrowest = min(channels, len(weight))
+    if ONEDNN:  # AVX-512 doubles the speed of the direct convolution, but not of the transforms
+        return narrowest >= 128 and cells >= 900 and cells * channels * len(weight) >= 2**26
+    return narrowest >= 64 and cells >= 600
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -77,12 +80,10 @@ def gradients(
 
 
 def _multiply(points: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
-    """(T·36, C) by (36, K, C) -> (T·36, K). Overwrites `points` where it can, since they are in the cache."""
-    points = points.view(-1, 36, filters.shape[2])
-    square = filters.shape[1] == filters.shape[2]
-    result = points if square else points.new_empty(len(points), 36, filters.shape[1])
-    for point in range(36):
-        result[:, point] = product(points[:, point], filters[point], bias if point == _BIAS_POINT else None)
+    """(T·36, C) by (36, K, C) -> (T·36, K). May overwrite `points`."""
+    result = products(points.view(-1, 36, filters.shape[2]), filters)
+    if bias is not None:
+        result[:, _BIAS_POINT] += bias
     return result.flatten(0, 1)
 
 

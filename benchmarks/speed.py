@@ -1,0 +1,184 @@
+"""Training and inference speed and peak memory, against torchvision with the same weights, images and threads.
+
+Each contender lives in a process of its own. They take turns, one step each, so that a noisy machine slows all alike.
+"""
+
+import argparse
+import multiprocessing
+import platform
+import resource
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.contenders import KINDS, Batch, Contender, train_config
+from frcnn.console import table
+from frcnn.data.dataset import open_dataset
+from frcnn.data.samples import EvalSamples
+from frcnn.data.transforms import Resize
+from frcnn.ops.machine import usable_cores
+
+WARM_UP_STEPS = 2
+TRAINING_STEPS = 100  # for weights that propose and detect as trained ones do
+
+
+@dataclass(frozen=True)
+class Case:
+    preset: str
+    min_size: int
+    batch_size: int
+    device: str
+    autocast: bool
+    data: Path | None
+    cache: Path
+
+    def batches(self, count: int, min_size: int | None = None) -> tuple[list[Batch], int]:
+        data = train_config()["data"] | {"root": self.data and str(self.data)}
+        catalog = open_dataset(data).splits["train"]
+        samples = EvalSamples(catalog, Resize(min_size or self.min_size, 1333))
+        indices = torch.arange(count * self.batch_size).view(count, -1) % len(catalog)
+        return [[samples[index] for index in batch] for batch in indices.tolist()], len(catalog.classes)
+
+    def weights_file(self) -> Path:
+        return self.cache / f"{self.preset}-{self.data.name if self.data else 'demo'}.pt"
+
+
+def train_briefly(case: Case) -> None:
+    from frcnn.model.assembly import assemble
+
+    batches, classes = case.batches(TRAINING_STEPS, min_size=320)
+    torch.manual_seed(0)
+    start = assemble(train_config(f"model={case.preset}")["model"], classes, load_pretrained=True).state_dict()
+    contender = Contender("frcnn", case.preset, 320, start, torch.device(case.device))
+    contender.optimizer = torch.optim.AdamW(contender.optimizer.param_groups[0]["params"], fused=True)
+    for step, batch in enumerate(batches, 1):
+        contender.optimizer.param_groups[0]["lr"] = 2e-4 * min(1, step / 10)
+        contender.train(batch)
+    case.cache.mkdir(parents=True, exist_ok=True)
+    torch.save(
+        {name: tensor.cpu().contiguous() for name, tensor in contender.model.state_dict().items()}, case.weights_file()
+    )
+
+
+def serve(pipe: Connection, kind: str, case: Case, steps: int) -> None:
+    """Answers "train" and "infer" with one step's seconds, "memory" with the peak in MB, "flops" with a step's."""
+    torch.set_num_threads(usable_cores())
+    torch.manual_seed(0)
+    device = torch.device(case.device)
+    contender = Contender(kind, case.preset, case.min_size, torch.load(case.weights_file(), weights_only=True), device)
+    batches, _ = case.batches(steps)
+    pipe.send(0)
+    while request := pipe.recv():
+        work, step = request
+        if work == "memory":
+            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+            pipe.send(torch.cuda.max_memory_allocated() / 2**20 if device.type == "cuda" else host)
+        elif work.endswith("flops"):
+            with FlopCounterMode(display=False) as counter:
+                getattr(contender, work.removesuffix(" flops"))(batches[step])
+            pipe.send(counter.get_total_flops())
+        else:
+            start = time.perf_counter()
+            with torch.autocast(device.type, enabled=case.autocast):
+                getattr(contender, work)(batches[step])
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            pipe.send(time.perf_counter() - start)
+
+
+def compare(case: Case, kinds: list[str], rounds: int) -> str:
+    context = multiprocessing.get_context("spawn")
+    if not case.weights_file().exists():
+        print(f"Training {case.preset} for {TRAINING_STEPS} steps, once, into {case.weights_file()}", flush=True)
+        trainer = context.Process(target=train_briefly, args=(case,))
+        trainer.start()
+        trainer.join()
+    pipes = {}
+    for kind in kinds:
+        pipes[kind], far_end = context.Pipe()
+        context.Process(target=serve, args=(far_end, kind, case, WARM_UP_STEPS + rounds), daemon=True).start()
+        far_end.close()
+        pipes[kind].recv()
+
+    def ask(kind: str, work: str, step: int = 0) -> float:
+        time.sleep(0.05)  # the last contender's threads spin for a moment before they sleep
+        pipes[kind].send((work, step))
+        return pipes[kind].recv()
+
+    def timings(work: str) -> dict[str, list[float]]:
+        turns = [[ask(kind, work, step) for kind in kinds] for step in range(WARM_UP_STEPS + rounds)]
+        return dict(zip(kinds, map(list, zip(*turns[WARM_UP_STEPS:], strict=True)), strict=True))
+
+    seconds = {"train": timings("train")}
+    memory = {kind: ask(kind, "memory") for kind in kinds}
+    seconds["infer"] = timings("infer")
+    flops = {work: ask("stock", f"{work} flops") for work in seconds}
+    for pipe in pipes.values():
+        pipe.send(None)
+
+    def figures(kind: str, work: str) -> list[str]:
+        ratios = [stock / own for stock, own in zip(seconds[work]["stock"], seconds[work][kind], strict=True)]
+        median = statistics.median(seconds[work][kind])
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.1f}-{max(ratios):.1f})"
+        return [f"{median:.3f}", ratio, f"{flops[work] / median / 1e9:.0f}"]
+
+    header = [
+        f"{case.preset} at {case.min_size}",
+        "train s",
+        "x stock",
+        "GFLOP/s",
+        "infer s",
+        "x stock",
+        "GFLOP/s",
+        "peak MB",
+    ]
+    return table(header, [[k, *figures(k, "train"), *figures(k, "infer"), f"{memory[k]:.0f}"] for k in kinds])
+
+
+def peak_gflops(device: str) -> float:
+    """The best of several runs of a large float32 convolution."""
+    x, weight = (
+        torch.randn(shape, device=device).contiguous(memory_format=torch.channels_last)
+        for shape in [(2, 256, 96, 96), (256, 256, 3, 3)]
+    )
+    seconds = []
+    for _ in range(20):
+        start = time.perf_counter()
+        torch.nn.functional.conv2d(x, weight, padding=1)[0, 0, 0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * x.numel() * weight[0].numel() / min(seconds) / 1e9
+
+
+def main() -> None:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a dataset folder (default: the demo)")
+    parser.add_argument("--device", default="cuda" if gpu else "cpu")
+    parser.add_argument("--cases", nargs="+", metavar="PRESET:SIZE:BATCH")
+    parser.add_argument("--against", nargs="*", choices=KINDS, default=["stock-channels-last", "frcnn-untuned"])
+    parser.add_argument("--autocast", action="store_true", help="mixed precision for every contender")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="where trained weights are kept")
+    options = parser.parse_args()
+    usual = ["resnet18_fpn:320:2", "resnet50_fpn:600:2"] if options.device == "cpu" else ["resnet50_fpn:800:8"]
+
+    torch.set_num_threads(usable_cores())
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {usable_cores()} threads"
+    name = torch.cuda.get_device_name() if options.device == "cuda" else cpu
+    print(f"{name}, torch {torch.__version__}, peak {peak_gflops(options.device):.0f} GFLOP/s", flush=True)
+    print("GFLOP/s is stock's work for a step over each contender's time, so skipped work counts as done.", flush=True)
+    for preset, size, batch in (case.split(":") for case in options.cases or usual):
+        case = Case(preset, int(size), int(batch), options.device, options.autocast, options.data, options.cache)
+        print(
+            f"\n{compare(case, list(dict.fromkeys(['stock', *options.against, 'frcnn'])), options.rounds)}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
