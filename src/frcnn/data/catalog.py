@@ -45,7 +45,7 @@ class Catalog:
     def names(self) -> list[str]:
         """Each image's path from the deepest folder that holds them all, with forward slashes."""
         paths = [os.fsdecode(path).replace(os.sep, "/") for path in self.paths.tolist()]
-        start = os.path.commonprefix(paths).rfind("/") + 1
+        start = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (cut back to a whole folder)
         return [path[start:] for path in paths]
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Catalog":

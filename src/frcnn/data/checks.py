@@ -4,6 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,21 @@ def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: 
             findings.add(Kind.LEAK, paths[index], f"in {owners[first]} and {owners[index]}")
         else:
             findings.add(Kind.LEAK, paths[index], f"in {owners[index]}; {relation} {paths[first]} in {owners[first]}")
+
+
+def check_borrowed(splits: Mapping[str, Catalog], findings: Findings) -> None:
+    """A split whose own images are missing may find namesakes among another's; the labels then give it away."""
+    for (name, one), (other_name, other) in permutations(splits.items(), 2):
+        places = {path: index for index, path in enumerate(other.paths.tolist())} if len(one) <= len(other) else {}
+        twins = [places.get(path) for path in one.paths.tolist()]
+        if len(one) > 1 and len(one.boxes) and None not in twins:
+            boxes = (
+                (one.boxes[one.rows(index)], other.boxes[other.rows(twin or 0)]) for index, twin in enumerate(twins)
+            )
+            if not any(len(a) and len(b) and np.abs(a[0] - b).max(axis=1).min() <= 2 for a, b in boxes):
+                detail = f"every image of {name} is one of {other_name}'s with other boxes, such as {one.path(0)}"
+                findings.add(Kind.UNUSABLE_SPLIT, "", f"{detail}. Are its own missing? Name them with data.images")
+                return
 
 
 def check_unlabelled(sources: list[Source], inspector: Inspector, findings: Findings) -> None:

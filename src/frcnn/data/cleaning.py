@@ -75,8 +75,7 @@ class _Cleaner:
 
         def misfits(box_format: str) -> int:
             boxes = np.stack(to_corners(list(numbers.T), box_format), axis=1) * self.scale
-            inverted = (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
-            return int((self.kept & (inverted | _sticks_out(boxes, limits, 2))).sum())
+            return int((self.kept & (_inverted(boxes) | _sticks_out(boxes, limits, 2))).sum())
 
         written = self.labels.box_format
         wrong = misfits(written)
@@ -96,7 +95,7 @@ class _Cleaner:
             return
 
     def to_pixels(self) -> None:
-        self.drop(Kind.INVERTED_BOX, (self.boxes[:, 2:] < self.boxes[:, :2]).any(axis=1))
+        self.drop(Kind.INVERTED_BOX, _inverted(self.boxes))
         self.boxes *= self.scale
         if self.labels.unit == "voc":
             starts = self.boxes[:, :2]
@@ -215,6 +214,10 @@ class _Cleaner:
         ):
             detail = describe(int(rows[first])) + (f" and {count - 1:,} more" if count > 1 else "")
             self.findings.add(kind, self.frames.files[image], detail, boxes=int(count) if counted else 0)
+
+
+def _inverted(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] < boxes[:, 0]) | (boxes[:, 3] < boxes[:, 1])
 
 
 def _sticks_out(boxes: np.ndarray, limits: np.ndarray, slack: float) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From the `data` settings to checked catalogs: the one way in which every command opens a dataset."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -144,6 +145,7 @@ def _load(
     splits = {split: splits[split] for split in wanted or SPLITS if split in splits}
     if need_images:
         checks.check_copies(splits, reader.inspector, findings)
+        checks.check_borrowed(splits, findings)
     if wanted is None:
         checks.check_unlabelled([source for sources in plan.values() for source in sources], reader.inspector, findings)
     checks.check_classes(splits, findings)
@@ -178,7 +180,7 @@ def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[d
             plan["train"] = train
         if val and ("val" in needed or derived):
             plan["val"] = val
-    if "test" in needed or (wanted is None and layout.sources("test")):
+    if "test" in needed or (wanted is None and layout.sources("test") not in ([], plan.get("val"))):
         plan["test"] = layout.sources("test")
     if wanted is None and not plan["train"] and not layout.root:  # checking only what was named
         return {split: sources for split, sources in plan.items() if sources}, None
@@ -194,11 +196,16 @@ def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[d
 def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, config: dict[str, Any]) -> dict[str, Catalog]:
     declared: dict[str, list[Declared]] = {split: [] for split in plan}
     parts: dict[str, list[Catalog]] = {split: [] for split in plan}
+    skipped: Counter[str] = Counter()
     for split, sources in plan.items():
         for source in sources:
             labels = reader.labels(source, reader.findings)
             declared[split].append(Declared.of(labels))
             parts[split].append(reader.catalog(source, labels))
+            skipped[split] += len(labels.names) - len(parts[split][-1])
+    if reader.findings.skipping and skipped.total():
+        counts = ", ".join(f"{count:,} in {split}" for split, count in skipped.items())
+        reader.findings.notice(f"Skipped {plural(skipped.total(), 'bad image')}: {counts}.")
     # VOC has no ids, so ours come from train and val, and must not depend on which splits are opened.
     if any(None in source.ids.values() for sources in declared.values() for source in sources):
         for split in {"train", "val"} - set(plan):

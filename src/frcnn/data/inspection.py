@@ -5,16 +5,18 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from frcnn.data.headers import PEEK, Header, read_header
-from frcnn.data.images import ImageError, read_picture
+from frcnn.data.images import ImageError, opened, read_picture
 from frcnn.progress import Bar
 
-_THUMBNAIL = 16
+_THUMBNAIL, _DETAIL = 16, 64  # sides at which pictures are compared: all of them, then the closest
+_CLOSEST = 3
 
 
 class Inspector:
@@ -60,8 +62,15 @@ class Inspector:
         if not len(known):
             return []
         thumbnails = np.stack([self._thumbnails[paths[index]] for index in known])
-        sizes = np.array([self.headers[paths[index]][:2] for index in known])
-        return [(int(known[one]), int(known[other])) for one, other in _close_pairs(thumbnails, sizes)]
+        detail = lru_cache(maxsize=1024)(lambda index: _thumbnail(paths[index], _DETAIL))
+        pairs = []
+        for one, options in _close_thumbnails(thumbnails):
+            index = int(known[one])
+            for other in known[options].tolist():
+                if _same_picture(self.headers[paths[index]], self.headers[paths[other]], detail(index), detail(other)):
+                    pairs.append((min(index, other), max(index, other)))
+                    break
+        return pairs
 
     def _decode(self, paths: list[str], title: str) -> dict[str, str]:
         """Keeps the thumbnails, and returns the faults."""
@@ -90,16 +99,18 @@ class Inspector:
         return self._digests[key]
 
 
-def _thumbnail(path: str) -> np.ndarray | str:
+def _thumbnail(path: str, side: int = _THUMBNAIL) -> np.ndarray | str:
     try:
-        picture = read_picture(path, at_least=(8 * _THUMBNAIL, 8 * _THUMBNAIL))
+        with opened(path) as image:
+            image.verify()  # a PNG's checksums, which decoding passes over
+        picture = read_picture(path, at_least=(8 * side, 8 * side))
     except ImageError as error:
         return error.reason
-    return np.asarray(picture.resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)).ravel()
+    return np.asarray(picture.resize((side, side), Image.Resampling.BOX)).ravel()
 
 
-def _close_pairs(thumbnails: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[int, int]]:
-    """Each thumbnail with one that it nearly equals. Only those of about the same brightness are compared."""
+def _close_thumbnails(thumbnails: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each thumbnail with the few that it most nearly equals. Only those of about the same brightness are compared."""
     brightness = thumbnails.mean(axis=1)
     order = np.argsort(brightness, kind="stable")
     brightness = brightness[order]
@@ -114,15 +125,15 @@ def _close_pairs(thumbnails: np.ndarray, sizes: np.ndarray) -> Iterator[tuple[in
         near &= np.arange(first, first + len(columns)) < np.arange(start, start + len(rows))[:, None]
         for row in np.flatnonzero(near.any(axis=1)):
             options = np.flatnonzero(near[row])
-            for column in options[np.argsort(squared[row, options], kind="stable")[:8]]:
-                one, other = rows[row], columns[column]
-                if _same_picture(np.abs(ones[row] - others[column]).max(), sizes[one], sizes[other]):
-                    yield min(one, other), max(one, other)
-                    break
+            yield rows[row], columns[options[np.argsort(squared[row, options], kind="stable")[:_CLOSEST]]]
 
 
-def _same_picture(largest_difference: float, size: np.ndarray, other_size: np.ndarray) -> bool:
-    """Frames of a fixed camera have one size and differ in a small spot, so equal sizes must agree closely."""
-    if (size == other_size).all():
-        return largest_difference <= 4
-    return bool(abs(size[0] * other_size[1] / (size[1] * other_size[0]) - 1) < 0.02)
+def _same_picture(one: Header, other: Header, pixels: np.ndarray | str, other_pixels: np.ndarray | str) -> bool:
+    """Frames of a fixed camera have one size and differ in a small spot, so equal sizes must agree everywhere."""
+    if isinstance(pixels, str) or isinstance(other_pixels, str):
+        return False
+    difference = np.abs(pixels.astype(int) - other_pixels)
+    leeway = max(1, 4 * _DETAIL / min(one.height, one.width))  # in a small picture, JPEG noise is not averaged away
+    if (one.height, one.width) == (other.height, other.width):
+        return difference.max() <= 8 * min(leeway, 4)
+    return abs(one.height * other.width / (one.width * other.height) - 1) < 0.02 and difference.mean() <= 10

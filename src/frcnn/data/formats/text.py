@@ -17,6 +17,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+# What Windows means by these names.
+_SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "shift-jis": "cp932", "euc-kr": "cp949", "big5": "cp950"}
 
 
 class LabelError(UserError):
@@ -28,6 +30,10 @@ class LabelError(UserError):
 
     def __str__(self) -> str:
         return f"Cannot read {self.file}: {self.reason}.\n{self.remedy}"
+
+
+class EncodingError(LabelError):
+    """The encoding is not declared, and cannot be guessed."""
 
 
 def read_bytes(file: str | Path, limit: int = MAX_LABEL_FILE_BYTES) -> bytes:
@@ -55,7 +61,7 @@ def marked_encoding(data: bytes) -> str | None:
 def decode(data: bytes, file: str | Path, declared: str | None = None) -> str:
     """UTF-8 unless the file says otherwise. Text that is neither is taken as Windows-1252 if it looks Western."""
     marked = marked_encoding(data)
-    for encoding in [marked] if marked else ["utf-8", *([declared] if declared else [])]:
+    for encoding in [marked] if marked else _likely_encodings(data, declared):
         try:
             return data.decode(encoding)
         except UnicodeError as error:
@@ -65,7 +71,16 @@ def decode(data: bytes, file: str | Path, declared: str | None = None) -> str:
     # Western accents stand among ASCII letters; other scripts come in runs, and guessing them would garble names.
     if not marked and not re.search(rb"[\x80-\xff]{3}|(?<![A-Za-z])[\x80-\xff]{2}(?![a-z])", data):
         return data.decode("cp1252", errors="replace")
-    raise LabelError(file, f"line {line} is not {encoding.upper()} text", "Save it as UTF-8.")
+    raise EncodingError(file, f"line {line} is not {encoding.upper()} text", "Save it as UTF-8.")
+
+
+def _likely_encodings(data: bytes, declared: str | None) -> list[str]:
+    """Tools write UTF-8 under any declaration. But 猫 in GBK is also è in UTF-8, and then the declaration is right."""
+    if declared is None:
+        return ["utf-8"]
+    declared = _SUPERSETS.get(declared.replace("_", "-"), declared)
+    could_be_east_asian = re.search("[\x80-\u07ff]", data.decode(errors="ignore"))
+    return [declared, "utf-8"] if declared in _SUPERSETS.values() and could_be_east_asian else ["utf-8", declared]
 
 
 def read_lines(file: str | Path, limit: int = MAX_LABEL_FILE_BYTES) -> list[str]:

@@ -10,11 +10,10 @@ from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
 from frcnn.data.formats.labels import Labels, LabelsBuilder, around, to_corners
-from frcnn.data.formats.text import LabelError, decode, flag, number, read_bytes
+from frcnn.data.formats.text import EncodingError, LabelError, decode, flag, number, read_bytes
 
 MAX_NESTING = 100
 _DECLARATION = re.compile(rb"\s*<\?xml[^>]*?encoding\s*=\s*[\"']([\w.-]+)")
-_SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc-kr": "cp949"}  # what Windows means
 _BARE_AMPERSAND = re.compile(r"(<!\[CDATA\[.*?(?:\]\]>|\Z))|&(?!(?:amp|lt|gt|quot|apos|#\d+|#x[0-9a-fA-F]+);)", re.S)
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
@@ -67,6 +66,8 @@ def _read_object(element: Element, box_format: str) -> list[_Object]:
         if any(text.strip() for box in boxes for text in box.itertext()):
             raise ValueError("its <name> is missing or empty")
         return []
+    if "\ufffd" in name:
+        raise ValueError("its <name> is not UTF-8, and no other encoding is declared")
     difficult = flag(element.findtext("difficult"))
     shapes = [to_corners([number(box.findtext(tag, box.get(tag))) for tag in _CORNERS], box_format) for box in boxes]
     points = [number(each.text) for each in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", each.tag)]
@@ -78,7 +79,10 @@ def parse_xml(file: str) -> Element:
     data = read_bytes(file)
     declaration = _DECLARATION.match(data)
     declared = declaration.group(1).decode().lower() if declaration else None
-    text = decode(data, file, _SUPERSETS.get(declared or "", declared))
+    try:
+        text = decode(data, file, declared)
+    except EncodingError:  # mostly in <path> or <folder>, which nobody reads
+        text = data.decode(errors="replace")
     text = re.sub(r"\A(\s*)<\?xml[^>]*\?>", r"\1", text).rstrip("\x00\x1a")
     if "&" in text:
         text = _BARE_AMPERSAND.sub(lambda match: match.group(1) or "&amp;", text)
@@ -100,7 +104,7 @@ def parse_xml(file: str) -> Element:
 class _ShallowTreeBuilder(TreeBuilder):
     depth = 0
 
-    def start(self, tag: str, attrs: dict[str, str]) -> Element:  # type: ignore[override]
+    def start(self, tag: str, attrs: dict[str, str]) -> Element:
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise ValueError(f"it is nested deeper than the limit of {MAX_NESTING} levels")

@@ -67,4 +67,4 @@ def write_voc(catalog: Catalog, folder: Path, names: Sequence[str] | None = None
 
 def _add(parent: Element, **children: object) -> None:
     for tag, value in children.items():
-        SubElement(parent, tag).text = _NOT_IN_XML.sub("\ufffd", str(value))
+        SubElement(parent, tag).text = _NOT_IN_XML.sub("?", str(value))

@@ -115,20 +115,22 @@ class _Search:
         self.usual_nearness = max(nearness, key=lambda each: (nearness[each], each), default=0)
 
     def verdict(self, written: str, name: str, choice: list[_File]) -> str | NotFound:
-        paths = [folder.prefix + each for folder, each in choice]
-        if len(paths) > 1:
-            return NotFound(f"{paths[0]} and {paths[1]} fit equally well", tuple(paths))
-        doubt = ""
-        if paths:
-            folder = choice[0][0]
+        paths, reason = [], ""
+        for folder, each in choice:
             if (written, folder) not in self._doubts:
                 self._doubts[written, folder] = self._doubt(written, folder)
             doubt = self._doubts[written, folder]
-            if not doubt or f"_{folder.parts[-1]}_" in name:  # COCO_val2014_1.jpg says where it belongs
-                return paths[0]
+            if doubt and f"_{folder.parts[-1]}_" not in name:  # COCO_val2014_1.jpg says where it belongs
+                reason = f"{folder.prefix}{each} has that name but {doubt}"
+            else:
+                paths.append(folder.prefix + each)
+        if len(paths) > 1:
+            return NotFound(f"{paths[0]} and {paths[1]} fit equally well", tuple(paths))
+        if paths:
+            return paths[0]
         if written and os.path.isfile(literal := os.path.normpath(self.near / written / name)):  # noqa: PTH113
             return literal
-        return NotFound(doubt and f"{paths[0]} has that name but {doubt}")
+        return NotFound(reason)
 
     def _doubt(self, written: str, folder: _Folder) -> str:
         telling = _telling(fold(written).split("/"))

@@ -59,11 +59,15 @@ def from_list(file: Path, sources: list[Source]) -> list[Source]:
 
 
 def items_in(folder: Path, source: Source) -> list[Item]:
-    """Those whose image or label file lies below the folder."""
+    """Those whose image or label file lies below the folder, and those among them whose image is missing."""
     prefix = f"{folder}{os.sep}"
-    inside = [item for item in source.items if any(isinstance(path, str) and path.startswith(prefix) for path in item)]
-    whole = inside and sum(isinstance(item.image, str) for item in source.items) <= len(inside)
-    return list(source.items) if whole else inside
+    inside = {item for item in source.items if any(isinstance(path, str) and path.startswith(prefix) for path in item)}
+    beside = {item.label.rpartition(os.sep)[0] for item in inside if item.label}
+
+    def lacks_its_image(item: Item) -> bool:
+        return not isinstance(item.image, str) and (item.label or "").rpartition(os.sep)[0] in beside
+
+    return [item for item in source.items if item in inside or lacks_its_image(item)]
 
 
 def _declarations(site: Site, format_name: str, taken: set[str | None]) -> Iterator[_Declared]:
@@ -143,7 +147,7 @@ class _Pool:
                 if target.is_dir():
                     items += [item for source in self.folders for item in items_in(target, source)]
                 else:
-                    found = self._find(_names(target), declared.name)
+                    found = self._find(self._names(target), declared.name)
                     items += [item for item in found.values() if item]
                     stale += [(target, name) for name, item in found.items() if not item]
             if any(item.label for item in items):
@@ -158,8 +162,17 @@ class _Pool:
     def _is_per_class(self, declared: _Declared) -> bool:
         if "_" not in declared.name or declared.targets != (declared.location,):
             return False
-        with_marks = [line for line in _lines(declared.location)[:20] if not self.labels.knows(line)]
-        return bool(with_marks) and all(map(_MARKED.fullmatch, with_marks))
+        lines = _lines(declared.location)
+        return bool(lines) and all(map(self._marked, lines[:20]))
+
+    def _names(self, file: Path) -> list[str]:
+        """Without what may follow a name: its label file, or its mark for a class."""
+        lines = [re.sub(r"(?<=\.\w{3})\s+\S+\.(xml|txt)$", "", line).strip('"') for line in _lines(file)]
+        return list(dict.fromkeys(match[1] if (match := self._marked(line)) else line for line in lines))
+
+    def _marked(self, line: str) -> re.Match[str] | None:
+        match = _MARKED.fullmatch(line)
+        return None if match is None or self.labels.knows(line.rpartition("/")[2]) else match
 
     def _merge(self, lists: list[_Declared]) -> Iterator[Source]:
         """VoTT splits each class apart, so lists may disagree. One that says the class is present has the say."""
@@ -217,20 +230,11 @@ def _lines(file: Path) -> list[str]:
     return [line for line in read_lines(file, MAX_DATASET_FILE_BYTES) if line and not line.startswith("#")]
 
 
-def _names(file: Path) -> list[str]:
-    """Without what may follow a name: its label file, or its mark for a class."""
-    lines = [re.sub(r"(?<=\.\w{3})\s+\S+\.(xml|txt)$", "", line).strip('"') for line in _lines(file)]
-    marked = [_MARKED.fullmatch(line) for line in lines]
-    if all(marked) and (len(lines) > 2 or any(line.endswith("-1") for line in lines) or "_" in file.name):
-        return [match[1] for match in marked if match]
-    return lines
-
-
 def _with_remainder(listed: list[Source], folders: list[Source]) -> list[Source]:
     """Adds what no list names: as a split of its own if there is none like it, or else as `unlisted`."""
     named = {item for source in listed for item in source.items}
     kept = []
-    unlisted = defaultdict(list)
+    unlisted: dict[Path, list[str]] = defaultdict(list)
     for folder in folders:
         rest = tuple(item for item in folder.items if item not in named)
         siblings = [source for source in listed if folder.location.is_relative_to(source.home)]

@@ -15,6 +15,7 @@ from frcnn.data.layout.tree import Tree, walk
 from frcnn.data.layout.vocabulary import is_structural
 
 FORMATS = {"coco": "COCO", "voc": "VOC", "yolo": "YOLO", "lines": "image list"}
+_ANY_OTHER = 4  # the rank of a file of names that no tool writes by default
 
 
 class Item(NamedTuple):
@@ -70,7 +71,7 @@ class Site:
             images = {folder: names for given in self.image_folders for folder, names in walk(given).images.items()}
             return Finder(images, Path(os.path.commonpath(self.image_folders)).parent, self.image_folders)
         if self.fallback is not None:
-            return Finder(self.fallback.finder.files | self.tree.images, self.root)
+            return Finder({**self.fallback.finder.files, **self.tree.images}, self.root)
         if self.tree.images:
             return Finder(self.tree.images, self.root)
         around = self._walk_from(min(dataset_folder(self.anchor), self.anchor.parent))
@@ -102,7 +103,8 @@ class Site:
             return ClassNames(None, {})
         names = read_class_names(ranked[0])
         for other in ranked[1:]:
-            rivals = folder.is_relative_to(other.parent) or distance(other) == distance(ranked[0])
+            in_reach = folder.is_relative_to(other.parent) and self._name_files[other] < _ANY_OTHER
+            rivals = in_reach or distance(other) == distance(ranked[0])
             if rivals and read_class_names(other).by_number != names.by_number:
                 self.findings.add(Kind.CONFLICTING_NAMES, other, f"{ranked[0]} is used for {folder}")
         return names
@@ -121,7 +123,9 @@ class Site:
         declared = {each.get("names", "").replace("\\", "/").rpartition("/")[2] for each in settings}
         inside = [folder / name for folder, names in self.tree.others.items() for name in filter(is_name_list, names)]
         for file in [*inside, *(each for each in nearby if is_name_list(each.name))]:
-            files[file] = 2 if file.name in declared else 3 if file.name.lower() in ("obj.names", "classes.txt") else 4
+            files[file] = (
+                2 if file.name in declared else 3 if file.name.lower() in ("obj.names", "classes.txt") else _ANY_OTHER
+            )
         return files
 
 

@@ -27,7 +27,7 @@ class Layout:
         self.findings = findings
         self.format = config.get("format") if config.get("format") in FORMATS else None
         self.given = {split: _as_list(config.get(split)) for split in SPLITS}
-        self.root = _folder("data.root", config["root"], None) if config.get("root") else None
+        self.root = _folder("data.root", config["root"], None) if config.get("root") is not None else None
         self.image_folders = [_folder("data.images", each, self.root) for each in _as_list(config.get("images"))]
         self.site = Site(self.root, findings, image_folders=self.image_folders) if self.root else None
         self._sites: dict[Path, Site] = {}
@@ -243,6 +243,8 @@ def _existing(text: str, root: Path | None) -> Path | None:
 
 
 def _folder(key: str, text: object, root: Path | None) -> Path:
+    if not str(text).strip():
+        raise UserError(f"{key} is empty.\nName a folder; `.` is the working directory.")
     path = _existing(str(text), root)
     if path is None:
         raise UserError(f"{key}: the folder {absolute(str(text))} does not exist.\nCheck the path.")

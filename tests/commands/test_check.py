@@ -1,0 +1,85 @@
+import json
+import shlex
+
+import pytest
+from pycocotools.coco import COCO
+
+from tests.data import exports as x
+from tests.data import test_tool_exports as tools
+from tests.data.exports import ALL, TRAIN, VAL
+
+
+def snapshot(folder):
+    return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+
+
+def test_a_sound_dataset_passes_untouched_and_its_labels_read_back(frcnn_cli, tmp_path):
+    root = tmp_path / "export (1)"
+    tools.roboflow_voc(root)
+    x.put(root / "train/a0.xml", x.voc(TRAIN[0]).replace("cat", "&lt;script&gt;[red]"))
+    before = snapshot(root)
+    status, output = frcnn_cli("check", f"data.root={root}", "data.classes={dog:cat}", "out=audit")
+    assert status == 0, output
+    assert snapshot(root) == before
+    assert "<script>[red]" in output
+    assert shlex.split(output.splitlines()[-1])[-1] == "data.classes={dog:cat}"
+    page = (tmp_path / "audit/report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page and "&lt;script&gt;" in page and "data:image/jpeg" in page
+    assert len(COCO(str(tmp_path / "audit/test.coco.json")).anns) == 4
+    assert x.everything(tmp_path / "audit", images=str(root)) == x.everything(root, classes={"dog": "cat"})
+
+
+def test_all_faults_are_listed_together(frcnn_cli, tmp_path):
+    tools.roboflow_voc(tmp_path / "data")
+    (tmp_path / "data/train/a0.jpg").unlink()
+    x.put(tmp_path / "data/train/a1.jpg", x.jpeg(TRAIN[1])[:900])
+    x.put(tmp_path / "data/train/a2.xml", "<annotation>")
+    x.put(tmp_path / "data/train/a3.xml", x.voc(TRAIN[3]._replace(width=640, height=480)))
+    x.put(tmp_path / "data/valid/b0.xml", x.voc(VAL[0]._replace(objects=(("cat", 40, 10, 20, 30),))))
+    status, output = frcnn_cli("check", "data.root=data", "out=audit")
+    summary = json.loads((tmp_path / "audit/check.json").read_text(encoding="utf-8"))
+    by_file = {each["file"]: each["kind"] for each in summary["findings"] if each["file"]}
+    assert (status, summary["ok"]) == (2, False)
+    assert by_file == {
+        "train/a0.xml": "missing_image",
+        "train/a1.jpg": "unreadable_image",
+        "train/a2.xml": "unreadable_labels",
+        "train/a3.xml": "size_mismatch",
+        "valid/b0.xml": "inverted_box",
+    }
+    page = (tmp_path / "audit/report.html").read_text(encoding="utf-8")
+    assert all(file in output and file in page for file in by_file)
+
+
+def test_a_dataset_without_one_usable_image_still_gets_its_report(frcnn_cli, tmp_path):
+    x.put(tmp_path / "data/labels.json", x.coco(ALL))
+    status, output = frcnn_cli("check", "data.root=data")
+    assert (status, "Missing images: 8" in output) == (2, True)
+    # The outputs now lie inside the root that is checked next, and must not be taken for a second dataset.
+    assert "Missing images: 8" in frcnn_cli("check", "data.root=.").output
+
+
+def test_outputs_never_go_among_the_data(frcnn_cli, tmp_path):
+    tools.labelimg_voc(tmp_path / "data")
+    before = snapshot(tmp_path)
+    assert frcnn_cli("check", "data.root=data", "out=data").status == 2
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("preset", "source"), [("voc2007", "pascal/VOC"), ("voc0712", "11-May-2012"), ("coco2017", "cocodataset.org")]
+)
+def test_a_standard_dataset_that_is_missing_says_where_to_get_it(preset, source, frcnn_cli):
+    status, output = frcnn_cli("check", f"data={preset}")
+    assert (status, source in output) == (2, True)
+
+
+def test_the_standard_voc_splits(frcnn_cli, tmp_path):
+    tools.official_voc(tmp_path / "data")
+    assert "11-May-2012" in frcnn_cli("check", "data=voc0712").output
+    later = tmp_path / "data/VOCdevkit/VOC2012"
+    x.put_voc(later / "Annotations", later / "JPEGImages", x.scenes("d", 3))
+    x.put_list(later / "ImageSets/Main/trainval.txt", x.scenes("d", 3))
+    assert frcnn_cli("check", "data=voc0712").status == 0
+    splits = json.loads((tmp_path / "runs/check/check.json").read_text(encoding="utf-8"))["splits"]
+    assert {split: each["images"] for split, each in splits.items()} == {"train": 11, "val": 2}
