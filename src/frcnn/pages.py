@@ -13,6 +13,7 @@ from PIL import Image
 
 from frcnn import console
 
+_PICTURE_BYTES = 200_000  # a grainy picture gives up quality for this, so that a page stays small
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("frcnn"),
     autoescape=True,
@@ -47,8 +48,11 @@ def chart_uri(axes: Axes) -> str:
 
 def picture_uri(image: Image.Image) -> str:
     """The picture, as the `src` of an <img>. Bring it to the size that the page shows before drawing on it."""
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=80, subsampling=0)
+    for quality in (80, 55, 30):
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=quality, subsampling=0)  # whole colour, or thin lines fade
+        if buffer.tell() <= _PICTURE_BYTES:
+            break
     return _data_uri("image/jpeg", buffer)
 
 

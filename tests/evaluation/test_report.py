@@ -1,3 +1,4 @@
+import dataclasses
 from html.parser import HTMLParser
 
 import numpy as np
@@ -74,6 +75,6 @@ def test_the_page_stays_under_10_mb_at_the_size_of_coco(tmp_path):
     noise = tmp_path / "noise.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (640, 640, 3), np.uint8)).save(noise)
     catalog, results = random_case(0, classes=80, images=5000)
-    object.__setattr__(catalog, "paths", np.array([bytes(noise)] * 5000))
+    catalog = dataclasses.replace(catalog, paths=np.array([bytes(noise)] * 5000))
     assert report(tmp_path, catalog, results, HISTORY).pictures.count("truth") == 8
     assert (tmp_path / "r.html").stat().st_size < 10e6

@@ -47,7 +47,7 @@ def read_results(file: Path, catalog: Catalog, *, skip_other_classes: bool = Fal
     rows = []
     try:
         for entry in _entries(_parse(file)):
-            image = images.find(entry.get("image_id"), _short_forms(entry["image"]) if "image" in entry else [])
+            image = images.find(entry.get("image_id"), _short_forms(entry.get("file_name") or ""))
             try:
                 label = classes.find(entry.get("category_id"), [entry["label"]] if "label" in entry else [])
             except _Unknown:
@@ -117,7 +117,8 @@ def _plain(value: Any) -> Any:
 def _short_forms(path: Any) -> list[str]:
     """`a/b.jpg` is also known as `b.jpg` and as `b`."""
     parts = re.split(r"[/\\]", str(path))
-    return [*("/".join(parts[start:]) for start in range(len(parts))), parts[-1].rpartition(".")[0] or parts[-1]]
+    forms = [*("/".join(parts[start:]) for start in range(len(parts))), parts[-1].rpartition(".")[0]]
+    return [form for form in forms if form]
 
 
 def _parse(file: Path) -> list[Any]:
@@ -137,12 +138,12 @@ def _parse(file: Path) -> list[Any]:
 
 
 def _entries(values: list[Any]) -> Iterator[dict[str, Any]]:
-    """Each detection as a COCO result; one whose image or class has a name also has "image" or "label"."""
+    """Each detection as a COCO result; one whose image or class has a name also has "file_name" or "label"."""
     for value in values:
         if isinstance(value, list):
             yield from _objects(value)
         elif isinstance(value, dict) and {"source", "detections"} <= value.keys():
-            yield from (found | {"image": value["source"]} for found in _objects(value["detections"]))
+            yield from (found | {"file_name": value["source"]} for found in _objects(value["detections"]))
         elif isinstance(value, dict) and "annotations" in value:  # its ids may be its own
             images = {str(_plain(each.get("id"))): each.get("file_name") for each in _objects(value.get("images", []))}
             classes = {str(_plain(each.get("id"))): each.get("name") for each in _objects(value.get("categories", []))}
@@ -151,7 +152,7 @@ def _entries(values: list[Any]) -> Iterator[dict[str, Any]]:
                     images.get(str(_plain(entry.get("image_id")))),
                     classes.get(str(_plain(entry.get("category_id")))),
                 )
-                yield entry | ({"image": image} if image else {}) | ({"label": label} if label else {})
+                yield entry | ({"file_name": image} if image else {}) | ({"label": label} if label else {})
         else:
             yield from _objects([value])
 

@@ -14,8 +14,9 @@ from frcnn.errors import RunError
 from frcnn.inference.pipeline import Pipeline
 from frcnn.model.structures import Detections, Size
 
-CLASS_BIAS = "roi_heads.box_predictor.cls_score.bias"  # its first entry is the background's
+CLASS_BIAS = "roi_heads.box_predictor.cls_score.bias"
 
+_BACKGROUND, _FIRST_CLASS = 0, 1  # rows of it
 _BOX_TOLERANCE = 0.1  # pixels
 _SCORE_TOLERANCE = 1e-3
 _TIED_SHARE = 0.05  # of the detections may differ: where two scores nearly tie, rounding decides which box stays
@@ -31,6 +32,8 @@ class Agreement(NamedTuple):
     score_error: float
 
     def __str__(self) -> str:
+        if not self.detections:
+            return "neither finds anything there, so no boxes were compared"
         return (
             f"{self.equal} of {self.detections} detections are the same, "
             f"to {self.box_error:.1g} px and {self.score_error:.1g} in score"
@@ -48,32 +51,32 @@ def probe_picture(height: int, width: int) -> Tensor:
 
 
 @torch.no_grad()
-def check_export(pipeline: Pipeline, exported: Callable[[float], Model], sizes: Sequence[Size]) -> Agreement:
+def check_export(pipeline: Pipeline, exported: Callable[[int, float], Model], sizes: Sequence[Size]) -> Agreement:
     """Compare on pictures of these sizes and on one with no detections; RunError if the export differs.
 
     A model may see nothing in these pictures, or something in every one. The case that does not come up is brought
-    about by shifting the background's logit on both sides: `exported(shift)` is the export with that shift.
+    about by raising one logit on both sides: `exported(row, shift)` is the export with that row of CLASS_BIAS raised.
     """
 
-    def run_both(pictures: Sequence[Tensor], shift: float) -> list[tuple[Detections, Detections]]:
+    def run_both(pictures: Sequence[Tensor], row: int, shift: float) -> list[tuple[Detections, Detections]]:
         ours = copy.deepcopy(pipeline) if shift else pipeline
-        ours.model.get_parameter(CLASS_BIAS)[0] += shift
+        ours.model.get_parameter(CLASS_BIAS)[row] += shift
         try:
-            theirs = list(map(exported(shift), pictures))
+            theirs = list(map(exported(row, shift), pictures))
         except Exception as error:  # a runtime's errors share no base class
             raise _differs(f"it does not run ({error})") from error
         return list(zip(map(ours, pictures), theirs, strict=True))
 
     pictures = [probe_picture(*size) for size in sizes]
     blank = torch.zeros_like(pictures[0])
-    [(_, found)] = run_both([blank], 1e4 if len(pipeline(blank).scores) else 0)
+    [(_, found)] = run_both([blank], _BACKGROUND, 1e4 if len(pipeline(blank).scores) else 0)
     if len(found.scores):
         raise _differs("it has detections where there should be none")
 
     pairs: list[tuple[Detections, Detections]] = []
-    for shift in (0, -3, -6, -12):
+    for shift in (0, 4, 8, 12):
         if sum(len(expected.scores) for expected, _ in pairs) < _ENOUGH_DETECTIONS:
-            pairs += run_both(pictures, shift)
+            pairs += run_both(pictures, _FIRST_CLASS, shift)
     detections, equal, box_errors, score_errors = zip(*(compare(*pair) for pair in pairs), strict=True)
     agreement = Agreement(sum(detections), sum(equal), max(box_errors), max(score_errors))
     if agreement.equal < (1 - _TIED_SHARE) * agreement.detections:

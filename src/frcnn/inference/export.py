@@ -35,13 +35,13 @@ def export_onnx(checkpoint: Checkpoint, file: Path) -> str:
         ) from None
     content = model.SerializeToString()
 
-    def shifted(shift: float) -> OnnxModel:
+    def shifted(row: int, shift: float) -> OnnxModel:
         if not shift:
             return OnnxModel(content, name=str(file), device="cpu")
         changed = onnx.load_from_string(content)
         (bias,) = (tensor for tensor in changed.graph.initializer if tensor.name.endswith(CLASS_BIAS))
         values = onnx.numpy_helper.to_array(bias).copy()
-        values[0] += shift
+        values[row] += shift
         bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
         return OnnxModel(changed.SerializeToString(), name=str(file), device="cpu")
 

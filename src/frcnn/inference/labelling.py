@@ -63,13 +63,13 @@ class LabelSet:
             ignored=np.zeros(len(boxes), bool),
         )
         if self.kind == "voc":
-            write_voc(catalog, self._folder / "Annotations")
+            write_voc(catalog, self._folder)
         else:
             write_coco(catalog, self._folder / "annotations.json")
 
     def _store(self, source: Source, frame: int | None, picture: Image.Image) -> Path:
         """Put the picture into one flat folder, which is what the tools expect."""
-        stem = "_".join(source.name.with_suffix("").parts).lstrip(".") + ("" if frame is None else f"_{frame:06}")
+        stem = "_".join(source.name.with_suffix("").parts).replace(".", "_") + ("" if frame is None else f"_{frame:06}")
         stem = self._stems.claim(Path(f"{stem}.xml")).stem  # a.jpg and a.png must not share a.xml
         folder = self._folder / LABEL_FORMATS[self.kind]
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
 
 from frcnn import console
 from frcnn.data.catalog import Catalog
@@ -17,7 +17,7 @@ from frcnn.inference.sources import Source
 from frcnn.inference.video import VideoError, VideoReader
 from frcnn.progress import Bar
 
-Detect = Callable[[Image.Image], Prediction]
+Detect = Callable[[np.ndarray], Prediction]  # pixels, because an upright picture may still carry its EXIF tag
 
 
 def detect_in_catalog(detector: Detector, catalog: Catalog, *, tile: int | None, tile_overlap: float) -> Results:
@@ -40,7 +40,7 @@ def predict_sources(detect: Detect, sources: Sequence[Source], outputs: Outputs,
             try:
                 if isinstance(source.place, Path) and not source.is_video:
                     picture = read_picture(source.place)
-                    outputs.add_image(source, picture, detect(picture))
+                    outputs.add_image(source, picture, detect(np.asarray(picture)))
                     bar.advance()
                 else:
                     _predict_video(detect, source, outputs, bar, every_n_frames)
@@ -55,5 +55,5 @@ def _predict_video(detect: Detect, source: Source, outputs: Outputs, bar: Bar, e
     with contextlib.closing(VideoReader(source.place)) as video, outputs.video(source, video.rate / every) as add_frame:
         bar.total = bar.total and video.length and bar.total - 1 + -(-video.length // every)
         for frame in video.frames(every):
-            add_frame(frame, detect(frame.picture))
+            add_frame(frame, detect(np.asarray(frame.picture)))
             bar.advance()

@@ -62,10 +62,10 @@ class StockModel:
         self._model.load_state_dict(weights, strict=True)
         self._model.eval()
 
-    def shifted(self, shift: float) -> Model:
-        """The model, with `shift` added to the background's logit."""
+    def shifted(self, row: int, shift: float) -> Model:
+        """The model, with `shift` added to one class's logit."""
         model = copy.deepcopy(self._model)
-        model.get_parameter(CLASS_BIAS).data[0] += shift
+        model.get_parameter(CLASS_BIAS).data[row] += shift
 
         def detect(image: Tensor) -> Detections:
             (found,) = model([image / 255])

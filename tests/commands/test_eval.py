@@ -1,0 +1,139 @@
+import json
+import shutil
+
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from frcnn import Detector
+
+
+def read(file):
+    return json.loads(file.read_text(encoding="utf-8"))
+
+
+def labels_file(root):
+    return next(root.glob("val*/*.json"))
+
+
+@pytest.fixture
+def best(trained_run):
+    return f"ckpt_path={trained_run / 'checkpoints' / 'best.ckpt'}"
+
+
+@pytest.fixture
+def other_data(shapes, tmp_path):
+    """A copy of the data, with `change` applied to each category of its validation labels."""
+
+    def copy(change):
+        root = shutil.copytree(shapes, tmp_path / "other data")
+        labels = read(labels_file(root))
+        new = {category["id"]: change(category) for category in labels["categories"]}
+        labels["categories"] = list(new.values())[::-1]
+        for box in labels["annotations"]:
+            box["category_id"] = new[box["category_id"]]["id"]
+        labels_file(root).write_text(json.dumps(labels))
+        return root
+
+    return copy
+
+
+def test_eval_agrees_with_training_the_api_pycocotools_and_its_own_results_file(
+    frcnn_cli, trained_run, shapes, tmp_path
+):
+    status, output = frcnn_cli("eval", "ckpt_path=best", f"run_dir={trained_run}")
+    assert status == 0, output
+    out = tmp_path / "runs" / "eval"
+    metrics, results = read(out / "metrics.json"), read(out / "detections.json")
+    assert metrics == read(trained_run / "metrics.json")
+    assert "Confusion matrix" in (out / "report.html").read_text(encoding="utf-8")
+
+    truth = COCO(labels_file(shapes))
+    evaluation = COCOeval(truth, truth.loadRes(str(out / "detections.json")), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    assert [metrics["AP"], metrics["AR100"]] == pytest.approx(evaluation.stats[[0, 8]])
+
+    image = truth.dataset["images"][0]
+    detector = Detector.load(trained_run / "checkpoints" / "best.ckpt")
+    found = detector(labels_file(shapes).parent / image["file_name"], threshold=0)
+    expected = [result for result in results if result["image_id"] == image["id"]]
+    assert expected and found.scores.tolist() == [result["score"] for result in expected]
+    assert found.boxes[:, :2].tolist() == [result["bbox"][:2] for result in expected]
+    assert found.names == [truth.cats[result["category_id"]]["name"] for result in expected]
+
+    assert frcnn_cli("eval", f"detections={out / 'detections.json'}", f"data.val={labels_file(shapes)}").status == 0
+    assert read(tmp_path / "runs" / "eval-2" / "metrics.json") == metrics
+
+
+def test_classes_of_other_data_are_matched_by_name_and_outputs_carry_its_ids(frcnn_cli, best, other_data, tmp_path):
+    root = other_data(lambda category: category | {"id": 100 - category["id"]})
+    assert frcnn_cli("eval", best, "out=own").status == 0
+    assert frcnn_cli("eval", best, f"data.test={labels_file(root)}", "out=other").status == 0
+    own, other = (read(tmp_path / name / "detections.json") for name in ("own", "other"))
+    assert other == [result | {"category_id": 100 - result["category_id"]} for result in own]
+
+
+def test_classes_without_a_partner_are_named(frcnn_cli, best, other_data, tmp_path):
+    root = other_data(lambda category: category | ({"name": "[red]yeti"} if category["id"] == 1 else {}))
+    status, output = frcnn_cli("eval", best, f"data.root={root}", "out=scores")
+    assert status == 0 and "does not know '[red]yeti'" in output and "left out" in output
+    assert 1 not in {result["category_id"] for result in read(tmp_path / "scores" / "detections.json")}
+
+
+def test_data_with_none_of_the_classes_is_refused(frcnn_cli, best, other_data):
+    root = other_data(lambda category: category | {"name": category["name"].upper()})
+    status, output = frcnn_cli("eval", best, f"data.root={root}")
+    assert status == 2 and "none of the model's classes" in output and "data.classes=" in output
+
+
+def test_a_run_keeps_its_own_metrics(frcnn_cli, best, trained_run):
+    status, output = frcnn_cli("eval", best, f"out={trained_run}")
+    assert status == 2 and "run's folder" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], "either a checkpoint or a results file"),
+        (["detections=r.json"], "data.val=FILE"),
+        (["detections=r.json", "tile=64"], "tile is for running a model"),
+        (["detections=r.json", "split=tset"], "split=test"),
+    ],
+)
+def test_incomplete_requests_say_what_is_wanted(frcnn_cli, arguments, expected):
+    status, output = frcnn_cli("eval", *arguments)
+    assert status == 2 and expected in output
+
+
+def test_crowded_images_are_warned_about_and_score_1_with_a_higher_cap(frcnn_cli, tmp_path):
+    corners = [(x, y) for x in range(0, 400, 20) for y in range(0, 300, 20)]
+    boxes = [{"image_id": 1, "category_id": 1, "bbox": [x, y, 10, 10]} for x, y in corners]
+    images = [{"id": 1, "file_name": "absent.jpg", "width": 400, "height": 300}]
+    labels = {"images": images, "categories": [{"id": 1, "name": "seed"}], "annotations": boxes}
+    (tmp_path / "truth.json").write_text(json.dumps(labels))
+    arguments = ["eval", "detections=truth.json", "data.val=truth.json", "out=."]
+    assert "model.max_detections=100" in frcnn_cli(*arguments).output
+    assert "warning" not in frcnn_cli(*arguments, "model.max_detections=300").output
+    assert read(tmp_path / "metrics.json")["AP"] == 1
+
+
+def test_coco_figures_equal_the_published_ones(frcnn_cli, real_data, tmp_path):
+    folder = real_data / "metrics" / "coco"
+    results, truth = folder / "instances_val2014_fakebbox100_results.json", folder / "instances_val2014_100.json"
+    assert frcnn_cli("eval", f"detections={results}", f"data.val={truth}", "out=.").status == 0
+    published = {"AP": 0.504581, "AP50": 0.696973, "AP75": 0.572982}
+    published |= {"AP_small": 0.585626, "AP_medium": 0.519400, "AP_large": 0.501398}
+    published |= {"AR1": 0.386813, "AR10": 0.593680, "AR100": 0.595353}
+    metrics = read(tmp_path / "metrics.json")
+    assert {name: metrics[name] for name in published} == pytest.approx(published, abs=1e-6)
+
+
+@pytest.mark.parametrize(("name", "figures"), [("coco-100", ["AP"]), ("voc2007-10", ["AP", "VOC07_mAP", "VOC_mAP"])])
+def test_the_truth_given_as_detections_scores_1(frcnn_cli, real_data, tmp_path, name, figures):
+    assert frcnn_cli("check", f"data.root={real_data / name}", "out=.").status == 0
+    boxes = read(tmp_path / "val.coco.json")["annotations"]
+    (tmp_path / "results.json").write_text(json.dumps([box | {"score": 1} for box in boxes]))
+    assert frcnn_cli("eval", "detections=results.json", f"data.root={real_data / name}", "out=.").status == 0
+    assert {read(tmp_path / "metrics.json")[figure] for figure in figures} == {1}

@@ -1,0 +1,172 @@
+import json
+import sys
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from frcnn import Detector
+from frcnn.checkpoint import read_checkpoint
+from frcnn.data.dataset import open_dataset
+from frcnn.inference import video
+
+
+@pytest.fixture
+def checkpoint(trained_run):
+    return trained_run / "checkpoints" / "best.ckpt"
+
+
+@pytest.fixture
+def predict(frcnn_cli, checkpoint):
+    return lambda *arguments: frcnn_cli("predict", f"ckpt_path={checkpoint}", "threshold=0", "out=out", *arguments)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for seed, name in enumerate(["a/x.jpg", "a/x.png", "a/x.bmp", "a/x.bmp.jpg", "März [1]/x.jpg", "a_x.jpg"]):
+        write_photo(tmp_path / "photos" / name, seed)
+    (tmp_path / "photos" / "._x.jpg").write_text("a fork that macOS leaves")
+    (tmp_path / "photos" / "notes.txt").write_text("no picture")
+    return tmp_path / "photos"
+
+
+def write_photo(file, seed=0, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (60, 80, 3), np.uint8)).save(file, **options)
+
+
+def write_clip(file, *, size=(81, 61), frames=6, codec="mpeg4", rotation=0):
+    with av.open(str(file), "w") as container:
+        stream = container.add_stream(codec, rate=Fraction(30000, 1001))
+        stream.width, stream.height = size
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for seed in range(frames):
+            pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
+            pixels[:20, :20] = 255
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_tree_gives_the_apis_detections_and_a_drawing_of_its_own_for_each_image(
+    predict, photos, checkpoint, tmp_path
+):
+    status, output = predict("source=photos")
+    assert status == 0, output
+    written = lines(tmp_path / "out")
+    assert len(written) == len(set(contents(tmp_path / "out" / "drawn").values())) == 6
+    assert list(written[0]) == ["source", "frame", "width", "height", "detections"]
+    assert (written[0]["frame"], written[0]["width"], written[0]["height"]) == (None, 80, 60)
+    found = Detector.load(checkpoint)(tmp_path / written[0]["source"], threshold=0)
+    assert found.names and found.names == [each["label"] for each in written[0]["detections"]]
+    np.testing.assert_allclose([each["box"] for each in written[0]["detections"]], found.boxes, atol=1e-3)
+
+
+def test_the_threshold_defaults_to_the_checkpoints(frcnn_cli, checkpoint, photos, tmp_path):
+    threshold = read_checkpoint(checkpoint)["frcnn"]["threshold"]
+    status, output = frcnn_cli("predict", f"ckpt_path={checkpoint}", "source=photos/a_x.jpg", "draw=false")
+    assert status == 0 and f"at threshold {threshold}" in output
+    scores = Detector.load(checkpoint)(photos / "a_x.jpg", threshold=0).scores
+    assert len(lines(tmp_path / "runs" / "predict")[0]["detections"]) == (scores >= threshold).sum() < len(scores)
+    assert not (tmp_path / "runs" / "predict" / "drawn").exists()
+
+
+def test_unreadable_files_are_named_and_skipped_and_the_status_shows_it(predict, tmp_path):
+    write_photo(tmp_path / "in" / "good.jpg")
+    (tmp_path / "in" / "cut.jpg").write_bytes((tmp_path / "in" / "good.jpg").read_bytes()[:900])
+    (tmp_path / "in" / "empty.mp4").touch()
+    status, output = predict("source=in")
+    assert status == 2 and "cut.jpg" in output and "empty.mp4" in output and "2 of 3" in output
+    assert [line["source"] for line in lines(tmp_path / "out")] == ["in/good.jpg"]
+
+
+def test_inputs_are_never_overwritten_nor_outputs_read_again(predict, photos):
+    before = contents(photos)
+    for _ in range(2):
+        assert predict("source=photos", "out=photos").status == 0
+        assert len(lines(photos)) == 6
+    assert before.items() <= contents(photos).items()
+    before = contents(photos)
+    status, output = predict("source=photos/drawn", "out=photos")
+    assert status == 2 and "lies where the output" in output and contents(photos) == before
+
+
+@pytest.mark.parametrize("kind", ["coco", "voc"])
+def test_our_reader_reads_the_labels_back_and_corrections_are_safe(predict, photos, tmp_path, kind):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    write_photo(photos / "turned.jpg", exif=turned)
+    assert predict("source=photos", f"labels={kind}", "model.max_detections=3").status == 0
+    dataset = open_dataset({"root": str(tmp_path / "out" / kind)})
+
+    def images(catalog):
+        for index in range(len(catalog)):
+            rows = catalog.rows(index)
+            names = [catalog.classes[label] for label in catalog.labels[rows]]
+            yield catalog.sizes[index].tolist(), names, catalog.boxes[rows].tolist()
+
+    read_back = [image for catalog in dataset.splits.values() for image in images(catalog)]
+    assert len(read_back) == 7
+    for line in lines(tmp_path / "out"):
+        boxes = [pytest.approx(each["box"], abs=0.5 if kind == "voc" else 0.01) for each in line["detections"]]
+        assert ([line["height"], line["width"]], [each["label"] for each in line["detections"]], boxes) in read_back
+    status, output = predict("source=photos", f"labels={kind}")
+    assert status == 2 and "corrected by hand" in output
+
+
+def test_a_video_of_odd_size_becomes_a_playable_one_of_the_same_length(predict, tmp_path):
+    write_clip(tmp_path / "a:clip.avi")
+    status, output = predict("source=a:clip.avi", "every_n_frames=2", "labels=coco")
+    assert status == 0, output
+    assert [(line["frame"], line["width"]) for line in lines(tmp_path / "out")] == [(0, 81), (2, 81), (4, 81)]
+    with av.open(str(tmp_path / "out" / "drawn" / "a:clip.avi.mp4")) as container:
+        frames = list(container.decode(video=0))
+    assert [frame.time for frame in frames] == pytest.approx([0, 2.002 / 30, 4.004 / 30])
+    assert frames[0].format.name == "yuv420p"
+    assert len(list((tmp_path / "out" / "coco" / "images").iterdir())) == 3
+
+
+def test_a_phones_turned_video_is_read_upright(tmp_path):
+    write_clip(tmp_path / "phone.mp4", size=(80, 60), frames=1, rotation=-90)
+    (frame,) = video.VideoReader(tmp_path / "phone.mp4").frames()
+    assert frame.picture.size == (60, 80)
+    assert np.asarray(frame.picture)[:15, -15:].min() > 200  # a quarter turn clockwise: top left goes top right
+
+
+def test_a_camera_runs_until_ctrl_c_and_leaves_a_playable_video(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(video, "camera_device", lambda index: ("testsrc=size=80x60:rate=10", "lavfi"))
+    detect, calls = Detector.__call__, iter(range(3))
+
+    def interrupted(*arguments, **options):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return detect(*arguments, **options)
+
+    monkeypatch.setattr(Detector, "__call__", interrupted)
+    assert predict("source=0").status == 130
+    assert [(line["source"], line["frame"]) for line in lines(tmp_path / "out")] == [("0", 0), ("0", 1), ("0", 2)]
+    with av.open(str(tmp_path / "out" / "drawn" / "camera0.mp4")) as container:
+        assert len(list(container.decode(video=0))) == 3
+
+
+def test_a_missing_camera_is_named(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(video, "camera_device", lambda index: (str(tmp_path / "video3"), "v4l2"))
+    status, output = predict("source=3")
+    assert status == 2 and "Cannot read camera 3" in output
+
+
+def test_a_missing_extra_gives_the_install_command(predict, tmp_path, monkeypatch):
+    write_clip(tmp_path / "clip.mp4")
+    monkeypatch.setitem(sys.modules, "av", None)
+    status, output = predict("source=clip.mp4")
+    assert status == 2 and f"{sys.executable} -m pip install 'av>=" in output

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import frcnn
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (70, 110, 3), np.uint8)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(trained_run):
+    return trained_run / "checkpoints" / "best.ckpt"
+
+
+@pytest.fixture(scope="module")
+def detector(checkpoint):
+    return frcnn.Detector.load(str(checkpoint))
+
+
+def test_every_form_of_a_picture_gives_the_same_detections(detector, tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    tensor = torch.from_numpy(PIXELS).permute(2, 0, 1)
+    forms = [tmp_path / "a.png", str(tmp_path / "a.png"), Image.fromarray(PIXELS), tensor, tensor.numpy()]
+    forms += [(tensor / 255).requires_grad_(), PIXELS / 255, PIXELS.astype(np.uint16) * 257, PIXELS.astype(int)]
+    forms += [PIXELS[:, :, ::-1].copy()[:, :, ::-1], np.dstack([PIXELS, PIXELS[:, :, 0]]), torch.from_numpy(PIXELS)]
+    expected = detector(PIXELS, threshold=0)
+    assert len(expected) > 0 and expected.names == [detector.classes[label] for label in expected.labels]
+    for found in detector(forms, threshold=0):
+        assert torch.equal(found.boxes, expected.boxes) and torch.equal(found.scores, expected.scores)
+
+
+def test_a_grey_array_is_read_like_a_grey_picture(detector):
+    from_array, from_picture = detector([PIXELS[:, :, 0], Image.fromarray(PIXELS[:, :, 0])], threshold=0)
+    assert torch.equal(from_array.scores, from_picture.scores)
+
+
+def test_features_come_on_request_and_follow_the_threshold(detector):
+    everything = detector(PIXELS, threshold=0, features=True)
+    assert everything.features.shape == (len(everything), 32)
+    assert torch.equal(
+        detector(PIXELS, threshold=everything.scores[4].item(), features=True).features, everything.features[:5]
+    )
+    assert detector(PIXELS).features is None
+    assert detector(PIXELS, threshold=1, features=True).boxes.shape == (0, 4)
+
+
+def test_tiles_lift_the_cap_for_the_whole_picture(checkpoint):
+    detector = frcnn.Detector.load(checkpoint, max_detections=4)
+    tiled = detector(PIXELS, threshold=0, tile=48, features=True)
+    assert len(tiled) == len(tiled.features) > len(detector(PIXELS, threshold=0)) == 4
+    assert (tiled.scores.diff() <= 0).all() and (tiled.boxes <= torch.tensor([110, 70, 110, 70])).all()
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        (PIXELS.astype(float), "from 0 to 1"),
+        (PIXELS[None], "as a list"),
+        (PIXELS[:0], "shape"),
+        ("gone.jpg", "missing"),
+    ],
+)
+def test_what_is_no_picture_is_explained(detector, image, expected):
+    with pytest.raises(frcnn.UserError, match=expected):
+        detector(image)
+
+
+def test_a_device_that_is_not_there_is_explained(checkpoint):
+    with pytest.raises(frcnn.UserError, match="cuda:99"):
+        frcnn.Detector.load(checkpoint, device="cuda:99")
+
+
+@pytest.mark.gpu
+def test_a_gpu_finds_the_same(checkpoint):
+    on_gpu, on_cpu = (frcnn.Detector.load(checkpoint, device=each)(PIXELS, threshold=0) for each in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu.scores[:5], on_cpu.scores[:5], atol=1e-2, rtol=0)
