@@ -39,6 +39,9 @@ class Results:
             images=self.images[rows], boxes=self.boxes[rows], scores=self.scores[rows], labels=self.labels[rows]
         )
 
+    def best_first(self) -> Results:
+        return self.select(np.argsort(-self.scores, kind="stable"))
+
     def rows_by_image(self) -> dict[int, np.ndarray]:
         return group_rows(self.images)
 

@@ -14,7 +14,7 @@ def voc_figures(catalog: Catalog, results: Results, min_iou: float = 0.5) -> dic
     Unlike in COCO, a detection has one candidate: the box of its class that it overlaps most. If that box is
     difficult the detection does not count, and if it is taken the detection is false.
     """
-    results = results.select(np.argsort(-results.scores, kind="stable"))
+    results = results.best_first()
     candidates = _candidates(catalog, results, min_iou)
     hits = np.zeros(len(results), bool)
     hits[np.unique(candidates, return_index=True)[1]] = True
