@@ -1,4 +1,4 @@
-"""frcnn installed outside the checkout. Its dependencies are borrowed from this environment, so nothing is downloaded."""
+"""frcnn installed outside the checkout. It borrows its dependencies from this environment: nothing is downloaded."""
 
 import os
 import shutil

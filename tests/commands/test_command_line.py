@@ -97,6 +97,12 @@ def test_train_py_is_frcnn_train(tmp_path):
         ("predict ckpt_path=best model.score_flor=0.1", "Did you mean model.score_floor?"),
         ("predict ckpt_path=a.ckpt model.min_size=640", "model.min_size cannot be changed in `frcnn predict`"),
         ("train -m optim.lr=1e-3,-1", "optim.lr=-1 is not valid"),
+        ("train -m seed=1,2 run_dir=one", "Use runs_dir=one"),
+        ("train --cfg job optim.lrr=1", "Did you mean optim.lr?"),
+        ("train data/augment=null", "The options are flip"),
+        ("train data=2007", "Did you mean data=voc2007?"),
+        ("train data.classes={Käfer", "cannot read 'data.classes={Käfer'"),
+        ("train -m seed=range(3,1)", "gives no values"),
         ("train -m optim.lrr=1,2", "Did you mean optim.lr?"),
         ("train -m model=vgg16,vgg17", "model=vgg17 does not exist"),
     ],
@@ -153,6 +159,11 @@ def test_home_lists_quotes_and_interpolations():
 def test_a_sweep_splits_paths_at_commas(tmp_path):
     jobs = jobs_of("data.root=März,export (1)", "-m", f"runs_dir={tmp_path}")
     assert [job.config["data"]["root"] for job in jobs] == ["März", "export (1)"]
+
+
+def test_a_sweep_over_a_groups_options(tmp_path):
+    jobs = jobs_of("-m", "model=glob(resnet18*)", "experiment=null", f"runs_dir={tmp_path}")
+    assert [job.config["model"]["name"] for job in jobs] == ["resnet18_fpn", "resnet18_lite"]
 
 
 def test_no_key_needs_a_plus_and_none_minds_one():

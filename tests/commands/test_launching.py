@@ -45,6 +45,12 @@ def has_saved(folder):
     return list(folder.glob("runs/*/checkpoints/last.ckpt"))
 
 
+def first_save(process, folder):
+    wait_for(lambda: has_saved(folder) or process.poll() is not None)
+    assert process.poll() is None, process.stdout.read()
+    return has_saved(folder)[0]
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
@@ -134,7 +140,7 @@ def test_a_sweep_on_two_ranks_makes_one_folder_a_job(frcnn_cli, tiny, tmp_path):
 def test_a_signal_stops_all_ranks_and_the_printed_command_resumes_exactly(frcnn_cli, tiny, tmp_path, number):
     arguments = [*tiny, "trainer.devices=2", "trainer.max_epochs=6"]
     with started([sys.executable, TRAIN_PY, *arguments], tmp_path) as process:
-        [last] = wait_for(lambda: has_saved(tmp_path))
+        last = first_save(process, tmp_path)
         ranks = process.children(recursive=True)
         os.killpg(process.pid, number)  # as a terminal or a scheduler does
         output, _ = process.communicate(timeout=120)
@@ -149,7 +155,7 @@ def test_a_signal_stops_all_ranks_and_the_printed_command_resumes_exactly(frcnn_
 @pytest.mark.slow
 def test_the_ranks_die_with_a_killed_launcher_and_the_run_can_go_on(frcnn_cli, tiny, tmp_path):
     with started([sys.executable, TRAIN_PY, *tiny, "trainer.devices=2", "trainer.max_epochs=500"], tmp_path) as process:
-        wait_for(lambda: has_saved(tmp_path))
+        first_save(process, tmp_path)
         status, output = frcnn_cli("train", "ckpt_path=last")
         assert status == 2 and f"in use by another process (process {process.pid})" in output
         ranks = process.children(recursive=True)

@@ -65,6 +65,7 @@ def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli
     assert [row[2] for row in table(output)] == [f"{run['history'][-1]['AP']:.3f}" for run in facts]
 
 
+@pytest.mark.slow
 def test_jobs_that_differ_only_in_length_are_separate_runs(frcnn_cli, tiny, tmp_path):
     sweep = ("train", "-m", *tiny, "trainer.max_steps=1,2", "trainer.limit_val_batches=0", "ckpt_path=last")
     assert frcnn_cli(*sweep, "hydra.sweep.dir=runs").status == 0

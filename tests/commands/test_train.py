@@ -25,7 +25,7 @@ def test_a_run_writes_its_folder_and_ends_with_commands_that_work(frcnn_cli, sha
     for name in ("metrics.json", "report.html", "tensorboard", "checkpoints/last.ckpt", "checkpoints/best.ckpt"):
         assert (run / name).exists()
     config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
-    assert config["data"]["root"] == str((tmp_path / "Fotos-März (1)").resolve())
+    assert config["data"]["root"] == str(tmp_path / "Fotos-März (1)")
     assert (config["trainer"]["max_steps"], config["trainer"]["max_epochs"]) == (3, None)
 
     headline = f"AP50 {json.loads((run / 'metrics.json').read_text())['AP50']:.3f}"
@@ -87,6 +87,12 @@ def test_a_new_run_never_overwrites_an_old_one(frcnn_cli, trained_run, tmp_path)
     status, output = frcnn_cli(*SMOKE, f"run_dir={trained_run}")
     assert status == 2 and "already holds a run" in output and "ckpt_path=last" in output
     assert len({create_folder(tmp_path, "same second") for _ in range(3)}) == 3
+
+
+def test_a_run_refused_at_the_last_moment_leaves_its_folder_free(frcnn_cli, shapes, tmp_path):
+    status, output = frcnn_cli(*SMOKE, f"data.root={shapes}", "model.pretrained=nothing.pth", "run_dir=mine")
+    assert status == 2 and "nothing.pth" in output
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_file_in_place_of_runs_dir_is_explained(frcnn_cli, shapes, tmp_path):

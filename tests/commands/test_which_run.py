@@ -154,7 +154,7 @@ def test_a_moved_run_is_extended_on_moved_data(frcnn_cli, trained_run, shapes, t
     assert status == 0 and "warning: the labels" not in output, output
     facts = read_checkpoint(tmp_path / "moved/checkpoints/last.ckpt")["frcnn"]
     assert [entry["epoch"] for entry in facts["history"]] == [1, 2, 3]
-    assert facts["config"]["data"]["root"] == str((tmp_path / "data").resolve())
+    assert facts["config"]["data"]["root"] == str(tmp_path / "data")
     assert contents(trained_run) == before
 
 
@@ -165,7 +165,7 @@ def test_data_that_is_gone_is_asked_for_unless_it_moved_with_the_project(
     status, output = frcnn_cli("train", "ckpt_path=last")
     assert status == 2 and "no longer at" in output and "data.root=FOLDER" in output
     shutil.copytree(shapes, tmp_path / "pictures")
-    assert plan_of("ckpt_path=last")[0].config["data"]["root"] == str((tmp_path / "pictures").resolve())
+    assert plan_of("ckpt_path=last")[0].config["data"]["root"] == str(tmp_path / "pictures")
 
 
 def edited(shapes, folder, edit):

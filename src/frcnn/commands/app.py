@@ -43,9 +43,9 @@ def run_app(name: str, command: ModuleType, arguments: list[str]) -> None:
     line = read_command_line(name, arguments, rules | dict.fromkeys(_HYDRA_FOLDERS, PATH), own_keys)
     hydra_folder = _HYDRA_FOLDERS[line.is_sweep] in map(key_of, line.overrides)
     try:
-        swept = sweep.checked_keys(line.overrides, rules) if line.is_sweep else ()
+        swept = sweep.checked_keys(name, line.overrides, rules) if line.is_sweep else ()
         task = Task(name, command.__name__, swept=swept, in_hydras_folder=hydra_folder)
-        if line.is_sweep:  # a mistake in all jobs is reported once, before any starts
+        if line.is_sweep or "--cfg" in line.flags:  # else a mistake would be reported by every job, or by none
             _run_hydra(dataclasses.replace(task, only_check=True), sweep.first_job(line), [])
         with sweep.bookkeeping(name, arguments, own_folder=not hydra_folder) as overrides:
             _run_hydra(task, line, overrides)

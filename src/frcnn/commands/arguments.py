@@ -1,5 +1,6 @@
 """From arguments as people type them to overrides that Hydra's grammar accepts."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -35,18 +36,22 @@ def for_hydra(override: str, rules: Mapping[str, Rule], *, sweeping: bool) -> st
         return override
     if value.startswith("{"):
         # Hydra's grammar has no quotes for a mapping's keys, so class names such as Käfer go round it.
-        return f"{left}=${{{MAPPING_RESOLVER}:x{value.encode(errors='surrogateescape').hex()}}}"
+        encoded = json.dumps(_mapping(left, value)).encode().hex()
+        return f"{left}=${{{MAPPING_RESOLVER}:x{encoded}}}"
     if value.startswith("["):
         return f"{left}={_WORD.sub(lambda word: _word(word[0]), value)}"
     return f"{left}={','.join(map(_word, _ITEM.findall(value)))}"
 
 
 def read_mapping(encoded: str) -> dict[str, str | None]:
-    """The resolver for a {name:name,...} that `for_hydra` has encoded."""
-    text = bytes.fromhex(encoded.removeprefix("x")).decode(errors="surrogateescape")
+    """The resolver for what `for_hydra` has encoded."""
+    return json.loads(bytes.fromhex(encoded.removeprefix("x")))
+
+
+def _mapping(key: str, text: str) -> dict[str, str | None]:
     pairs = [item.rpartition(":") for item in text.removeprefix("{").removesuffix("}").split(",")]
     if not text.endswith("}") or not all(old.strip() and new.strip() for old, _, new in pairs):
-        raise UserError(f"{text} is not of the form {{name:name,name:name}}")
+        raise UserError(f"cannot read '{key}={text}'.\nA mapping is written {key}={{old:new,other:new}}.")
     return {old.strip(" '\""): None if new.strip() == "null" else new.strip(" '\"") for old, _, new in pairs}
 
 

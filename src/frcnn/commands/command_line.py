@@ -1,5 +1,6 @@
 """Splits a command's arguments into Hydra's flags and overrides, forgiving what has only one meaning."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +45,7 @@ def read_command_line(
     flags, settings = _split(name, arguments)
     sweeping = "--multirun" in flags or "hydra.mode=MULTIRUN" in settings
     flags |= {"--multirun": None} if sweeping else {}
-    overrides = [for_hydra(setting, rules, sweeping=sweeping) for setting in settings]
+    overrides = [for_hydra(setting, rules, sweeping=sweeping) for setting in settings if setting != "experiment=null"]
     if name != "train" and "ckpt_path" in own_keys:
         overrides = [_as_run_key(override, own_keys) for override in overrides]
     return CommandLine(flags, [_without_plus(override) for override in overrides])
@@ -97,11 +98,18 @@ def _as_run_key(override: str, own_keys: Collection[str]) -> str:
     return f"{RUN_KEYS}.{'choices.' * (key in _TRAINING_GROUPS)}{override.lstrip('+')}"
 
 
+def _as_options(value: str) -> str:
+    """A group's option is a file's name, even if it looks like a number or null."""
+    if value.startswith("{"):
+        return shell.quoted(value)
+    return re.sub(r"(?i)(?<![^,])(null|true|false|inf|nan|[-+.\d_e]+)(?![^,])", r'"\1"', value)
+
+
 def _without_plus(override: str) -> str:
     """No key needs a `+` and none minds one: whether a key exists is checked after composing, with suggestions."""
     key, equals, value = key_of(override), *override.partition("=")[1:]
     if override.startswith("~") or not equals or key.startswith("hydra") or "@" in key:
         return override
     if is_group(group := key.replace(".", "/")):
-        return override if value.startswith("{") else f"{group}={value}"
+        return f"{group}={_as_options(value)}"
     return override if "/" in key else f"++{key}={value}"

@@ -1,5 +1,6 @@
 """From the config that Hydra composed to a checked Job."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,9 +65,14 @@ def _defaults(name: str, choices: dict[str, str | None]) -> Config:
     """The chosen groups before an experiment or an override has changed them: which keys exist, and their types."""
     chosen = [f"{group}={option}" for group, option in choices.items() if option and group != "experiment"]
     settings = HydraConfig.get()
-    main_source = next(source.path for source in settings.runtime.config_sources if source.provider == "main")
-    primary = name if Path(main_source, f"{name}.yaml").is_file() else settings.job.config_name
-    return _plain(hydra.compose(primary, chosen), resolve=False)
+    sources = {source.provider: source.path for source in settings.runtime.config_sources}
+    primary = name if Path(sources["main"], f"{name}.yaml").is_file() else settings.job.config_name
+    return _composed(primary, tuple(chosen), tuple(sources.values()))
+
+
+@functools.cache  # a sweep's jobs mostly ask for the same
+def _composed(primary: str | None, chosen: tuple[str, ...], search_path: tuple[str, ...]) -> Config:
+    return _plain(hydra.compose(primary, list(chosen)), resolve=False)
 
 
 def _plain(config: DictConfig, *, resolve: bool = True) -> Config:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, cast
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep
+from hydra.core.override_parser.types import IntervalSweep, ValueType
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
@@ -42,18 +42,27 @@ class SweepStart(Callback):
         SweepStart.has_plugins = (choices["hydra/launcher"], choices["hydra/sweeper"]) != ("basic", "basic")
 
 
-def checked_keys(overrides: list[str], rules: Mapping[str, Rule]) -> tuple[str, ...]:
+def checked_keys(name: str, overrides: list[str], rules: Mapping[str, Rule]) -> tuple[str, ...]:
     """The keys that the command line sweeps. A wrong value in a list is refused now, not when its turn comes."""
-    sweeps = [each for each in OverridesParser.create().parse_overrides(overrides) if each.is_sweep_override()]
+    parsed = OverridesParser.create().parse_overrides(overrides)
+    sweeps = [each for each in parsed if each.is_sweep_override()]
+    folder = {each.key_or_group: each.value() for each in parsed}.get("run_dir")
+    if name == "train" and sweeps and isinstance(folder, str) and "${" not in folder:
+        raise UserError(
+            "run_dir names one folder, but each job of a sweep needs its own.\n"
+            f"Use {shell.join(shell.override('runs_dir', folder))} to keep the jobs' folders there."
+        )
     for override in sweeps:
-        if override.is_discrete_sweep():
-            values = OverridesParser.create().parse_overrides(
-                [f"k={each}" for each in override.sweep_string_iterator()]
-            )
-            check_values(
-                [(override.key_or_group, each.value()) for each in values if "${" not in str(each.value())], rules
-            )
+        if override.is_discrete_sweep() and override.value_type != ValueType.GLOB_CHOICE_SWEEP:
+            values = [_parsed(text) for text in override.sweep_string_iterator()]
+            if not values:
+                raise UserError(f"{(override.input_line or '').lstrip('+')} gives no values.\nCheck its ends and step.")
+            check_values([(override.key_or_group, value) for value in values if "${" not in str(value)], rules)
     return tuple(override.key_or_group for override in sweeps)
+
+
+def _parsed(value: str) -> Any:
+    return OverridesParser.create().parse_overrides([f"key={value}"])[0].value()
 
 
 def first_job(line: CommandLine) -> CommandLine:
@@ -63,11 +72,13 @@ def first_job(line: CommandLine) -> CommandLine:
         if override.is_interval_sweep():
             start = cast(IntervalSweep, override.value()).start
             overrides.append(f"{override.get_key_element()}={start}")
+        elif override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+            continue  # only Hydra knows the options that match
         elif override.is_sweep_override():
             overrides.append(f"{override.get_key_element()}={next(override.sweep_string_iterator())}")
         elif override.key_or_group != "hydra.mode":
             overrides.append(cast(str, override.input_line))
-    flags = {flag: value for flag, value in line.flags.items() if flag != "--multirun"}
+    flags = {flag: value for flag, value in line.flags.items() if flag.startswith("--config")}
     return CommandLine(flags, [*overrides, "hydra.mode=RUN"])
 
 

@@ -59,7 +59,7 @@ def _request(job: Job) -> Request:
     def as_key(name: str) -> str:
         return f"choices.{name}" if name in job.choices else name
 
-    config = {**job.config, "choices": job.choices, "started_in": str(Path.cwd().resolve())}
+    config = {**job.config, "choices": job.choices, "started_in": str(Path.cwd())}
     config["run_dir"] = config["run_dir"] or (job.folder and str(job.folder))
     if isinstance(devices := config["trainer"]["devices"], str) and devices != "auto":  # Lightning's "0,1" and "2"
         numbers = [int(number) for number in re.findall(r"-?\d+", devices)]

@@ -1,5 +1,6 @@
 """What the user asked for, and the three kinds of key: identity, length and placement."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,4 +82,4 @@ def _absolute(key: str, value: Any, flat: Config) -> Any:
             or (is_name and key != "data.images")
         ):
             return value
-    return str(Path(value).resolve())
+    return os.path.abspath(value)  # noqa: PTH100 (a symlink stays: what it points to may change between jobs)

@@ -45,6 +45,20 @@ def refuse_if_occupied(run_dir: Path) -> None:
 
 
 @contextmanager
+def discarded_if_refused(run_dir: Path) -> Iterator[None]:
+    """A new run that is refused before its first step leaves nothing, so the mended command can use the same folder."""
+    try:
+        yield
+    except UserError:
+        if not any((run_dir / name).exists() for name in ("checkpoints", "tensorboard")):
+            with suppress(OSError):
+                for name in ("config.yaml", "train.log", _LOCK):
+                    (run_dir / name).unlink(missing_ok=True)
+                run_dir.rmdir()
+        raise
+
+
+@contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
     """The system drops this lock when its process dies, and forked loader workers do not inherit it."""
     try:

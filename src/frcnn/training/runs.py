@@ -153,7 +153,7 @@ def followed(config: Config, started_in: str | None) -> Config:
         if started_in is None or value is None or Path(value).exists() or not Path(value).is_relative_to(started_in):
             return value
         here = Path(value).relative_to(started_in)
-        return str(here.resolve()) if here.exists() else value
+        return str(here.absolute()) if here.exists() else value
 
     return updated(config, {key: follow(value) for key, value in flatten(config).items() if key in DATA_PATHS})
 

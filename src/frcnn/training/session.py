@@ -31,6 +31,7 @@ def train(request: Request) -> Outcome | None:
     with ExitStack() as held:
         if cluster is None and (tasks := os.environ.pop("SLURM_NTASKS", None)):
             held.callback(os.environ.update, SLURM_NTASKS=tasks)  # in a batch script, Lightning would wait for them
+        last_of_all = held.enter_context(ExitStack())
         transcript = held.enter_context(run_folder.Transcript())
         try:
             start = choose_start(request)
@@ -45,6 +46,7 @@ def train(request: Request) -> Outcome | None:
         if prepared is None:
             return outcome
         plan, dataset = prepared
+        last_of_all.enter_context(run_folder.discarded_if_refused(plan.run_dir))
         transcript.keep_in(plan.run_dir)
         ranks = len(devices_of(plan.config["trainer"]))
         if cluster is None and ranks > 1:
