@@ -6,17 +6,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 
 from frcnn import Detector, UserError
-from frcnn.checkpoint import FORMAT_VERSION, write_checkpoint
-from frcnn.commands.command_line import CONF
 from frcnn.data.transforms import Resize
 from frcnn.inference import onnx_export
 from frcnn.inference.agreement import compare, probe_picture
-from frcnn.inference.building import build_model
 from tests.conftest import run_frcnn
+from tests.inference.checkpoints import untrained
 
 slow = pytest.mark.slow
 
@@ -32,23 +28,6 @@ def exported(checkpoint, tmp_path_factory):
     status, output = run_frcnn("export", f"ckpt_path={checkpoint}", f"out={file}")
     assert status == 0 and "no detections" in output, output
     return file
-
-
-def untrained(folder, preset, *overrides):
-    """A checkpoint of this preset, small in size and proposals, with random weights."""
-    small = ["model.pretrained=false", "model.min_size=64", "model.max_size=96", "model.rpn.test_proposals=8"]
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        config = OmegaConf.to_container(compose("train", [f"model={preset}", *small, *overrides]))
-    torch.manual_seed(0)
-    model = build_model(config["model"], 2, load_pretrained=False)
-    for module in model.modules():  # so that BatchNorm's statistics are those of pictures
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.features([probe_picture(128, 160), probe_picture(160, 128)])
-    facts = {"format_version": FORMAT_VERSION, "config": config, "classes": ["猫", "dog"], "class_ids": [3, 5]}
-    write_checkpoint({"state_dict": model.state_dict(), "frcnn": facts}, folder / "untrained.ckpt")
-    return folder / "untrained.ckpt"
 
 
 def test_plain_onnx_runtime_gives_the_checkpoints_detections(exported, checkpoint):

@@ -1,0 +1,27 @@
+"""Checkpoints of presets that would take too long to train in a test."""
+
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from frcnn.checkpoint import FORMAT_VERSION, write_checkpoint
+from frcnn.commands.command_line import CONF
+from frcnn.inference.agreement import probe_picture
+from frcnn.inference.building import build_model
+
+
+def untrained(folder, preset, *overrides):
+    """A checkpoint of this preset, small in size and proposals, with random weights."""
+    small = ["model.pretrained=false", "model.min_size=64", "model.max_size=96", "model.rpn.test_proposals=8"]
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        config = OmegaConf.to_container(compose("train", [f"model={preset}", *small, *overrides]))
+    torch.manual_seed(0)
+    model = build_model(config["model"], 2, load_pretrained=False)
+    for module in model.modules():  # so that BatchNorm's statistics are those of pictures
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.features([probe_picture(128, 160), probe_picture(160, 128)])
+    facts = {"format_version": FORMAT_VERSION, "config": config, "classes": ["猫", "dog"], "class_ids": [3, 5]}
+    write_checkpoint({"state_dict": model.state_dict(), "frcnn": facts}, folder / "untrained.ckpt")
+    return folder / "untrained.ckpt"
