@@ -1,20 +1,25 @@
 """Tiny real runs, in this process or in a new one, with ways to interfere at any of Lightning's hooks."""
 
+import dataclasses
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from frcnn import dotted
 from frcnn.checkpoint import read_checkpoint
+from frcnn.commands import train as train_command
 from tests.conftest import REPOSITORY, run_frcnn
 
 TINY = ("experiment=smoke", "trainer.accelerator=cpu")
@@ -64,21 +69,40 @@ class Run:
         return outcome
 
 
-def train(*arguments, status=0, report=False, **hooks):
-    """Run the command in this process and return its output. Drawing the report would take longer than the run."""
+def train(*arguments, status=0, whole=False, **hooks):
+    """Run the command in this process and return its output.
+
+    Unless `whole`, it skips what takes longer than a tiny run itself: Hydra, the report and TensorBoard's pictures.
+    """
 
     def trainer_with_hooks(*, callbacks, **settings):
         return Trainer(callbacks=[Hooks(hooks), *callbacks], **settings)
 
-    from frcnn.evaluation.report import write_report
-
-    with (
-        mock.patch("frcnn.training.fit.Trainer", trainer_with_hooks),
-        mock.patch("frcnn.evaluation.report.write_report", write_report if report else mock.Mock()),
-    ):
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch("frcnn.training.fit.Trainer", trainer_with_hooks))
+        if not whole:
+            job = _job(arguments[1:])
+            patches.enter_context(mock.patch("frcnn.cli._dispatch", lambda _: train_command.run(job)))
+            patches.enter_context(mock.patch("frcnn.evaluation.report.write_report"))
+            patches.enter_context(mock.patch("frcnn.training.dashboard._PICTURES", 0))
         outcome = run_frcnn(*arguments)
     assert outcome.status == status, outcome.output
     return outcome.output
+
+
+def _job(overrides):
+    groups = tuple(word for word in overrides if (REPOSITORY / "conf" / word.partition("=")[0]).is_dir())
+    values = dotted.flatten(OmegaConf.to_container(OmegaConf.from_dotlist([w for w in overrides if w not in groups])))
+    job = _composed(groups)
+    return dataclasses.replace(job, config=dotted.updated(job.config, values), typed=(*job.typed, *values))
+
+
+@functools.cache
+def _composed(groups):
+    with mock.patch.object(train_command, "run") as run:
+        outcome = run_frcnn("train", *groups)
+    assert outcome.status == 0, outcome.output
+    return run.call_args.args[0]
 
 
 def stop_after(step, number=signal.SIGTERM):

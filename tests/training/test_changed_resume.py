@@ -129,5 +129,5 @@ def test_fewer_images_and_other_validation_labels(new_run, seven_images, tmp_pat
         labels["images"] = labels["images"][:3]
         labels["annotations"] = [box for box in labels["annotations"] if box["image_id"] <= 3]
         file.write_text(json.dumps(labels))
-    assert "scored on other validation images" in run.resume(report=True)
+    assert "scored on other validation images" in run.resume(whole=True)
     assert run.outcome()["metrics"]["images"] == 3

@@ -18,7 +18,7 @@ RECIPES = [
         for name, settings in {
             "sgd-steps": ("optim=sgd", "optim.schedule=step", "optim.milestones=[1]", "trainer.max_steps=6"),
             "workers": ("data.num_workers=2", "trainer.accumulate_grad_batches=3"),
-            "validating-mid-epoch": ("+trainer.val_check_interval=3", "trainer.accumulate_grad_batches=2"),
+            "validating-mid-epoch": ("trainer.val_check_interval=3", "trainer.accumulate_grad_batches=2"),
             "validating-rarely": ("trainer.check_val_every_n_epoch=2", "trainer.max_epochs=3", "data.batch_size=4"),
             "early-stopping": ("early_stopping.patience=1", "checkpoint.monitor=AP75", "trainer.max_epochs=9"),
         }.items()
@@ -74,7 +74,7 @@ def test_kill_after_every_change_to_the_folder(new_run, settings, monkeypatch):
 def test_time_limit_always_makes_progress(new_run):
     unbroken, run = new_run(), new_run()
     unbroken.start()
-    output = run.start("trainer.max_time=00:00:00:00")
+    output = run.start("trainer.max_time=00:00:00:00", whole=True)
     assert "Stopped by trainer.max_time at epoch 1, step 1" in output
     assert "ckpt_path=last" in output
     steps = []

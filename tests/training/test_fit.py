@@ -30,7 +30,7 @@ def test_report_a_training_without_a_gpu_gets_through_the_backward_pass(new_run)
 def test_report_d_the_device_in_use_is_told_and_nothing_else_is_said(new_run):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        output = new_run().start(report=True)
+        output = new_run().start(whole=True)
     assert [str(warning.message) for warning in caught] == []
     assert re.search(r"Training on CPU \(\d+ threads?\).*weights on cpu, first batch on cpu", output)
     assert re.search(r"epoch 2/2 .* AP50 .* images/s, data wait \d+%, peak memory [\d.]+ GB", output)
@@ -76,7 +76,7 @@ def test_tensorboard_has_curves_pictures_and_settings(trained_run, shapes):
         (["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2"], [8, 12], 21),
         (["trainer.accumulate_grad_batches=3"], [2, 4], 14),
         (["trainer.limit_train_batches=0.5"], [2, 4], 8),
-        (["+trainer.val_check_interval=3"], [3, 7, 8], 14),
+        (["trainer.val_check_interval=3"], [3, 7, 8], 14),
     ],
 )
 def test_length_and_validation_schedule(new_run, settings, validated_steps, images):
@@ -88,7 +88,7 @@ def test_length_and_validation_schedule(new_run, settings, validated_steps, imag
 
 def test_without_validation_there_is_no_best_and_no_score(new_run):
     run = new_run("trainer.limit_val_batches=0")
-    run.start(report=True)
+    run.start(whole=True)
     assert run.checkpoint()["frcnn"]["finished"]
     assert not run.file("best").exists()
     assert not (run.folder / "metrics.json").exists()
@@ -148,8 +148,8 @@ def test_out_of_memory_names_the_settings(new_run, allocate):
         (["checkpoint.monitor=val_loss"], "validation.loss=true"),
         (["checkpoint.monitor=VOC07_mAP"], "VOC data"),
         (["early_stopping.patience=1", "trainer.limit_val_batches=0"], "needs validation"),
-        (["+trainer.val_check_interval=50"], "4 batches"),
-        (["+trainer.overfit_batches=1"], "trainer.overfit_batches"),
+        (["trainer.val_check_interval=50"], "4 batches"),
+        (["trainer.overfit_batches=1"], "trainer.overfit_batches"),
         (["trainer.max_time=soon"], "trainer.max_time"),
     ],
 )

@@ -45,7 +45,7 @@ def test_signal_saves_and_the_printed_command_resumes(new_run, one_thread, tmp_p
     assert "Traceback" not in output
     assert "Warning" not in output
     assert run.checkpoint()["global_step"] == 5
-    train(*shlex.split(output.splitlines()[-1])[1:])
+    train(*shlex.split(output.splitlines()[-1])[1:], whole=True)
     assert differences(run.outcome(), unbroken.outcome()) == []
 
 
@@ -57,7 +57,7 @@ def test_report_b_machine_dies_mid_epoch_and_a_bare_resume_loses_nothing(new_run
         training.wait_until(marker.exists)
         training.popen.kill()
         training.finish(-signal.SIGKILL)
-    assert "epoch 2, step 6" in train("train", "ckpt_path=last", f"runs_dir={tmp_path}")
+    assert "epoch 2, step 6" in train("train", "ckpt_path=last", f"runs_dir={tmp_path}", whole=True)
     assert differences(run.outcome(), unbroken.outcome()) == []
 
 

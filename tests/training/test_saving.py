@@ -20,7 +20,7 @@ def test_best_survives_a_resume_while_last_moves_on(new_run, monkeypatch):
     run = new_run("trainer.max_epochs=4", "data.batch_size=7")
     scoring(monkeypatch, 0.1, 0.5, 0.2, 0.3)
     run.start(**stop_after(3))
-    run.resume(report=True)
+    run.resume(whole=True)
     assert [run.checkpoint(name)["global_step"] for name in ("best", "previous", "last")] == [2, 3, 4]
     assert json.loads((run.folder / "metrics.json").read_text())["AP"] == 0.5
     assert "epoch 2" in (run.folder / "report.html").read_text()

@@ -74,7 +74,8 @@ def test_unreadable_image_is_a_plain_error(new_run, seven_images, tmp_path, work
 
 
 def test_small_shared_memory_means_fewer_workers(new_run, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=shutil.disk_usage("."): usage._replace(free=300_000))
+    usage = shutil.disk_usage(".")._replace(free=300_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     output = new_run("data.num_workers=4", "trainer.max_steps=1").start()
     assert "--shm-size" in output
     assert "with 1 loader worker:" in output

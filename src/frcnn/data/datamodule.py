@@ -46,7 +46,7 @@ class DetectionData(LightningDataModule):
             batches = validation_batches(len(self.val), batch_size=self.batches.batch_size, rank=rank, ranks=ranks)
             sources["validation"] = (EvalSamples(self.val, self._resize), batches)
         self._fit_workers_to_shared_memory(pools=len(sources))
-        timeout = self._config["data"].get("worker_timeout", 120)
+        timeout = self._config["data"]["worker_timeout"]
         pinned = self.trainer.strategy.root_device.type == "cuda"
         self.loaders = {
             phase: Loader(*source, phase=phase, workers=self.workers, timeout=timeout, pinned=pinned)

@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,11 +31,11 @@ class Loader:
             collate_fn=list,
             num_workers=workers,
             persistent_workers=workers > 0,
-            timeout=timeout if workers else 0,
             worker_init_fn=_tie_to_parent,
             pin_memory=pinned,
         )
-        self._phase = phase
+        self._phase, self._timeout = phase, timeout
+        self._timed_out = False
         self._workers: list[BaseProcess] = []
         self.idle_first = False  # begin with a None, for which Lightning takes no step but validates if that is due
         self.seconds_waited = 0.0
@@ -75,12 +76,13 @@ class Loader:
 
     def _batches(self) -> Iterator[Batch]:
         try:
-            for batch in self._start():
+            iterator = self._start()
+            while (batch := self._fetch(iterator)) is not None:
                 for sample in batch:
                     if isinstance(sample, Exception):
                         raise sample
                 yield batch
-        except (RuntimeError, EOFError, ConnectionError) as error:
+        except (RuntimeError, EOFError, OSError) as error:
             if explained := self._explain(error):
                 raise explained from None
             raise
@@ -94,13 +96,29 @@ class Loader:
             self._workers = [child for child in multiprocessing.active_children() if child not in others]
         return iterator
 
+    def _fetch(self, iterator: Iterator[list[Any]]) -> list[Any] | None:
+        """PyTorch's own timeout misses a worker that freezes while handing a batch over. Killing it ends any wait."""
+        if not self._workers:
+            return next(iterator, None)
+        watchdog = threading.Timer(self._timeout, self._give_up)
+        watchdog.start()
+        try:
+            return next(iterator, None)
+        finally:
+            watchdog.cancel()
+
+    def _give_up(self) -> None:
+        self._timed_out = True
+        for worker in self._workers:
+            worker.kill()
+
     def _explain(self, error: Exception) -> RunError | None:
         remedy = "data.num_workers=0 loads images in the main process."
         if not self._workers:
             return None
-        if "timed out" in str(error):
+        if self._timed_out:
             return RunError(
-                f"a data loader worker is stuck: no {self._phase} batch came for {self._loader.timeout:g} s.\n"
+                f"a data loader worker is stuck: no {self._phase} batch came for {self._timeout:g} s.\n"
                 f"If the disk is that slow, raise data.worker_timeout. {remedy}"
             )
         if any(word in str(error) for word in ("shared memory", "open files")):

@@ -19,6 +19,7 @@ from frcnn.training.validation import Scored, Scoring
 
 _PICTURES = 4
 _PICTURE_SIDE = 512
+_BOXES = 40  # in a picture
 _HPARAM_SECTIONS = ("seed", "weights", "model", "optim", "data", "trainer", "ema", "early_stopping")
 
 
@@ -86,6 +87,7 @@ class Dashboard(Callback):
         size = (max(1, round(height * scale)), max(1, round(width * scale)))
         pixels = read_image(catalog.path(index), at_least=size).permute(1, 2, 0).numpy()
         found = results.select((results.images == index) & (results.scores >= scored.threshold))
+        found = found.best_first().select(np.arange(min(len(found), _BOXES)))
         names = [catalog.classes[label] for label in found.labels]
         picture = Image.fromarray(pixels).resize(size[::-1])
         return draw_boxes(picture, found.boxes * scale, names, found.scores, classes=catalog.classes)
