@@ -77,3 +77,11 @@ def old_checkpoint():
         return as_saved(model.state_dict(), groups, class_agnostic=agnostic, **entries)
 
     return make
+
+
+@pytest.fixture(autouse=True)
+def delete_checkpoints(tmp_path):
+    """pytest would keep them, and they are hundreds of megabytes each."""
+    yield
+    for file in [*tmp_path.rglob("*.pth"), *tmp_path.rglob("*.ckpt"), *tmp_path.rglob("*.onnx")]:
+        file.unlink()

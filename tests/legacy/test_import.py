@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from frcnn.checkpoint import model_weights, read_checkpoint
+from frcnn.data.dataset import open_dataset
 from frcnn.errors import UserError
 from frcnn.legacy.source import parse_source
 
@@ -156,8 +157,6 @@ def test_adam_goes_on(frcnn_cli, old_checkpoint, trainable):
 
 @pytest.mark.slow
 def test_data_follows_the_order_of_the_imported_classes(frcnn_cli, old_checkpoint, trainable, shapes):
-    from frcnn.data.dataset import open_dataset
-
     names = ["unseen", *reversed(open_dataset({"root": str(shapes)}).classes)]
     trainable(old_checkpoint(classes=len(names)))
     assert frcnn_cli("import", "source=old.pth", f"classes=[{','.join(names)}]", *SMALL).status == 0
@@ -178,6 +177,8 @@ def test_imported_weights_bring_their_model(frcnn_cli, old_checkpoint, trainable
     status, output = frcnn_cli("train", "weights=old.pth", *keys)
     assert status == 2 and "import source=" in output
     assert frcnn_cli("import", "source=old.pth", "model.branch=master").status == 0
+    status, output = frcnn_cli("train", "weights=old.ckpt", "model=resnet50_fpn")
+    assert status == 2 and "Use model=legacy_resnet101" in output
     status, output = frcnn_cli("train", "weights=old.ckpt", *keys)
     assert status == 0, output
     settings = read_checkpoint("run/checkpoints/last.ckpt")["frcnn"]["config"]["model"]

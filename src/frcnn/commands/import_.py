@@ -75,7 +75,7 @@ def _listed(classes: list[object] | str | None) -> list[str] | None:
         if not Path(classes).is_file():
             raise UserError(f"classes={classes} is not a file.\nGive a file of names, or a list: 'classes=[cat,dog]'.")
         return [line for line in read_lines(Path(classes)) if line]
-    return classes and [str(name) for name in classes]
+    return None if classes is None else [str(name) for name in classes]
 
 
 def _closing(config: Config, target: Path) -> str:

@@ -58,10 +58,17 @@ def _with_model_of(file: Path, request: Request) -> Request:
             )
         return request
     chosen = any(within(key, "choices.model", "choices.experiment") for key in request.typed)
-    if chosen and config["model"]["name"] != saved["name"] and config["model"]["backbone"] != saved["backbone"]:
-        return request  # loading explains the misfit
+    if chosen and config["model"]["name"] != saved["name"] and _design(config["model"]) != _design(saved):
+        raise UserError(
+            f"weights={file} comes from faster-rcnn.pytorch and does not fit model={config['model']['name']}.\n"
+            f"Use model={saved['name']}."
+        )
     console.say(f"The weights come from faster-rcnn.pytorch, so the model is theirs: model={saved['name']}.")
     typed = {key: saved["name"] if key == "choices.model" else value for key, value in request.typed.items()}
     own = {key: value for key, value in typed.items() if within(key, "model")}
     config = updated(config | {"model": saved}, own | {"choices.model": saved["name"]})
     return replace(request, config=config, typed=typed)
+
+
+def _design(model: Config) -> tuple[str, bool]:
+    return model["backbone"].partition(".")[0], bool(model["fpn"])

@@ -1,6 +1,5 @@
 """The optimiser in an old checkpoint: one nameless group for each trained tensor, in the file's order."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,8 @@ _MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class SavedOptimizer:
-    groups: list[Mapping[str, Any]]
-    states: list[Mapping[str, Any]]  # of each group's one tensor
+    groups: list[dict[str, Any]]
+    states: list[dict[str, Any]]  # of each group's one tensor
 
     @classmethod
     def of(cls, source: Source) -> "SavedOptimizer | None":

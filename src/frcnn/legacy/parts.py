@@ -39,7 +39,8 @@ class FloatResize(Resize):
         sides, new_sides, scale = _sides(size), self._new_sides(size), self.scale_for(size)
         for axis in (1, 0):
             last = sides[axis : axis + 1] - 1
-            places = ((torch.arange(new_sides[axis]).double() + 0.5) / scale - 0.5).clamp(min=0).minimum(last)
+            indices = torch.arange(new_sides[axis])  # type: ignore[call-overload]  # int() would freeze it in a graph
+            places = ((indices.double() + 0.5) / scale - 0.5).clamp(min=0).minimum(last)
             low = places.floor()
             before, after = (
                 image.index_select(1 + axis, taps.long()).float() for taps in (low, (low + 1).minimum(last))
