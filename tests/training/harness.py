@@ -172,7 +172,8 @@ def process(folder, *arguments, prelude=""):
     scratch.mkdir()
     (scratch / "sitecustomize.py").write_text(prelude)
     log = scratch / "output.txt"
-    environment = {"FRCNN_TEST_RUN": str(log), "PYTHONPATH": str(scratch), "OMP_NUM_THREADS": "1"}
+    search_path = os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")]))
+    environment = {"FRCNN_TEST_RUN": str(log), "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1"}
     with log.open("w") as output:
         popen = subprocess.Popen(
             [sys.executable, REPOSITORY / "train.py", *arguments[1:]],

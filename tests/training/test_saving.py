@@ -108,3 +108,16 @@ def test_non_finite_gradient_of_a_finite_loss_is_never_saved(new_run):
 
     assert "step 3: the weights are not finite" in run.start(status=2, on_before_optimizer_step=poison)
     assert run.checkpoint()["global_step"] == 2
+
+
+def test_full_disk_that_tensorboard_meets_first(new_run, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def fill_disk(_):
+        monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", full)
+
+    unhandled = []
+    monkeypatch.setattr("threading.excepthook", unhandled.append)
+    assert "disk is full" in new_run().start(status=1, on_validation_start=fill_disk)
+    assert unhandled == []
