@@ -136,6 +136,16 @@ def test_a_video_of_odd_size_becomes_a_playable_one_of_the_same_length(predict, 
     assert len(list((tmp_path / "out" / "coco" / "images").iterdir())) == 3
 
 
+@pytest.mark.parametrize("name", ["clip.avi", "clip.mkv"])
+def test_a_video_that_was_cut_short_is_named_and_its_frames_are_kept(predict, tmp_path, name):
+    write_clip(tmp_path / name, frames=12)
+    assert len(list(video.VideoReader(tmp_path / name).frames())) == 12
+    content = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(content[: len(content) * 2 // 3])
+    status, output = predict(f"source={name}")
+    assert status == 2 and name in output and 0 < len(lines(tmp_path / "out")) < 12
+
+
 def test_a_phones_turned_video_is_read_upright(tmp_path):
     write_clip(tmp_path / "phone.mp4", size=(80, 60), frames=1, rotation=-90)
     (frame,) = video.VideoReader(tmp_path / "phone.mp4").frames()

@@ -39,6 +39,7 @@ def read(tmp_path):
         json.dumps(RESULT) + "\r\n",
         {"annotations": [RESULT]},
         WITH_OWN_IDS,
+        [{"source": "b.jpg", "detections": [PREDICTION | {"label": "do\u0308g"}]}],
         {"source": "elsewhere/b.jpg", "frame": None, "detections": [PREDICTION]},
     ],
 )

@@ -119,7 +119,7 @@ class Analysis:
         rows = self.near_misses(Verdict.WRONG_CLASS, Verdict.POOR_LOCATION)
         rows = rows[~kept[rows]]
         hits[rows], kept[rows], labels[rows] = True, True, self.catalog.labels[self.targets[rows]]
-        present = np.flatnonzero(objects)
+        present = np.flatnonzero(objects).tolist()
         if Verdict.MISSED in mended:
             objects = objects - np.bincount(self.catalog.labels[self.missed()], minlength=len(objects))
         hits, by_class = hits[kept], group_rows(labels[kept])

@@ -38,7 +38,7 @@ _MISTAKES = {  # name, meaning, remedy
     ),
     Verdict.MISSED: (
         "missed",
-        "No detection comes near the object, at any score.",
+        "No detection comes near the object.",
         "Add examples; for small objects raise model.min_size, and for crowded images model.max_detections.",
     ),
 }

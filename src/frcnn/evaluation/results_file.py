@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,7 @@ class _Lookup:
         self._by_id = {str(_plain(each)): place for place, each in enumerate(ids)}
         self._by_name: dict[str, int | None] = {}
         for place, forms in enumerate(names):
-            for name in set(forms):
+            for name in set(map(_spelling, forms)):
                 self._by_name[name] = None if name in self._by_name else place
 
     def find(self, given_id: Any, given_names: Sequence[Any]) -> int:
@@ -100,12 +101,17 @@ class _Lookup:
             return place
         # Some tools put the name where the id belongs.
         for name in given_names or (_short_forms(given_id) if isinstance(given_id, str) else []):
-            if (place := self._by_name.get(str(name).strip())) is not None:
+            if (place := self._by_name.get(_spelling(name))) is not None:
                 return place
         if given_names:
             raise _Unknown(f"the labels have no one {self._what} named {quoted(given_names[0])}")
         ids = ", ".join(map(quoted, self._ids[:8])) + (", ..." if len(self._ids) > 8 else "")
         raise _Unknown(f"{self._what}_id {quoted(given_id)} is not among the labels' {self._what} ids ({ids})")
+
+
+def _spelling(name: Any) -> str:
+    """macOS writes "ö" as two characters."""
+    return unicodedata.normalize("NFC", str(name).strip())
 
 
 def _plain(value: Any) -> Any:
@@ -124,7 +130,8 @@ def _short_forms(path: Any) -> list[str]:
 def _parse(file: Path) -> list[Any]:
     """The JSON values in a file: one, or one a line."""
     text = decode(read_bytes(file, MAX_DATASET_FILE_BYTES), file).rstrip().rstrip("\x1a")
-    values, position, decoder = [], 0, json.JSONDecoder()
+    values: list[Any] = []
+    position, decoder = 0, json.JSONDecoder()
     try:
         while position < len(text) or not values:
             value, position = decoder.raw_decode(text, _OPTIONAL_SPACE.match(text, position).end())  # type: ignore[union-attr]
@@ -139,12 +146,10 @@ def _parse(file: Path) -> list[Any]:
 
 def _entries(values: list[Any]) -> Iterator[dict[str, Any]]:
     """Each detection as a COCO result; one whose image or class has a name also has "file_name" or "label"."""
-    for value in values:
-        if isinstance(value, list):
-            yield from _objects(value)
-        elif isinstance(value, dict) and {"source", "detections"} <= value.keys():
+    for value in (each for listed in values for each in _objects(listed)):
+        if {"source", "detections"} <= value.keys():
             yield from (found | {"file_name": value["source"]} for found in _objects(value["detections"]))
-        elif isinstance(value, dict) and "annotations" in value:  # its ids may be its own
+        elif "annotations" in value:  # its ids may be its own
             images = {str(_plain(each.get("id"))): each.get("file_name") for each in _objects(value.get("images", []))}
             classes = {str(_plain(each.get("id"))): each.get("name") for each in _objects(value.get("categories", []))}
             for entry in _objects(value["annotations"]):
@@ -154,7 +159,7 @@ def _entries(values: list[Any]) -> Iterator[dict[str, Any]]:
                 )
                 yield entry | ({"file_name": image} if image else {}) | ({"label": label} if label else {})
         else:
-            yield from _objects([value])
+            yield value
 
 
 def _objects(items: Any) -> Iterator[dict[str, Any]]:

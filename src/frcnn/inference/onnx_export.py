@@ -77,8 +77,8 @@ def _resample(lines: Tensor, count: Tensor, new_count: Tensor) -> Tensor:
     """(count, N, 3) uint8 -> (new_count, N, 3): each new line is a mean of the old ones under a triangle."""
     step = count / new_count
     reach = step.clamp(min=1)
-    centres = (torch.arange(new_count.long()[0]).double()[:, None] + 0.5) * step
-    taps = (centres - reach + 0.5).floor() + torch.arange((2 * reach).ceil().long()[0]).double()
+    centres = (_count_to(new_count)[:, None] + 0.5) * step
+    taps = (centres - reach + 0.5).floor() + _count_to((2 * reach).ceil())
     weights = (1 - (taps + 0.5 - centres).abs() / reach).clamp(min=0) * ((taps >= 0) & (taps < count))
     weights = weights / weights.sum(dim=1, keepdim=True)
     # As many binary digits as let the largest weight fit in 16 bits.
@@ -88,3 +88,7 @@ def _resample(lines: Tensor, count: Tensor, new_count: Tensor) -> Tensor:
     taken = lines.flatten(1)[torch.minimum(taps.clamp(min=0), count - 1).long()]
     mixed = (weights[:, None] @ taken.float() + 0.5).floor().clamp(max=255)
     return mixed.to(torch.uint8).reshape(-1, lines.shape[1], 3)
+
+
+def _count_to(end: Tensor) -> Tensor:
+    return torch.arange(end.long()[0]).double()  # type: ignore[call-overload]  # a Python number would be frozen

@@ -1,12 +1,11 @@
 """A checkpoint's model with its resize: from a picture of any size to detections in that picture's pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from frcnn.checkpoint import Checkpoint, model_weights
-from frcnn.data.transforms import Resize
 from frcnn.dotted import updated
 from frcnn.errors import UserError
 from frcnn.inference.building import build_model, build_resize
@@ -15,7 +14,7 @@ from frcnn.model.structures import Detections
 
 
 class Pipeline(nn.Module):
-    def __init__(self, model: FasterRCNN, resize: Resize) -> None:
+    def __init__(self, model: FasterRCNN, resize: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.model = model
         self.resize = resize

@@ -49,19 +49,29 @@ class VideoReader:
         self.length: int | None = self._stream.frames or None
 
     def frames(self, every: int = 1) -> Iterator[Frame]:
-        start, number = None, -1
+        start, time, number = 0.0, 0.0, -1
         with self._explained():
             for number, frame in enumerate(self._container.decode(self._stream)):
                 time = float(number / self.rate) if frame.time is None else frame.time
-                start = time if start is None else start
+                start = start if number else time
                 if number % every == 0:
                     # Phones store a turned picture and say how to show it.
                     yield Frame(number, time - start, frame.to_image().rotate(frame.rotation, expand=True))
         if number < 0:
             raise VideoError(f"Cannot read {self._name}: no frame of it can be decoded.")
+        # A file that was cut short just ends. Healthy ones may also hold a few frames less than they announce.
+        announced = self._announced_seconds()
+        if number + 1 != self.length and time - start + 2 / self.rate < 0.9 * announced:
+            raise VideoError(f"Cannot read all of {self._name}: it ends at {time - start:.1f} s of {announced:.1f} s.")
 
     def close(self) -> None:
         self._container.close()
+
+    def _announced_seconds(self) -> float:
+        if self.length:
+            return float(self.length / self.rate)
+        alone = len(self._container.streams) == 1  # sound may go on after the last frame
+        return (self._container.duration or 0) / self._av.time_base if alone else 0.0
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
