@@ -69,6 +69,7 @@ UNTIDY_COCO = {
     "shuffled": [lambda labels: [table.reverse() for table in labels.values()]],
     "repeated rows": [lambda labels: [labels[key].extend(labels[key][:2]) for key in ("images", "categories")]],
     "unused background": [lambda labels: labels["categories"].append({"id": 0, "name": "_background_"})],
+    "unused category 0": [lambda labels: labels["categories"].append({"id": 0, "name": "objects"})],
     "placeholder named as a class": [
         each("categories", supercategory="cat"),
         lambda labels: labels["categories"].insert(0, {"id": 0, "name": "cat", "supercategory": "none"}),
@@ -126,6 +127,13 @@ def test_a_rotated_box_becomes_the_box_around_it(root):
     labels["annotations"][0] |= {"bbox": [20, 25, 20, 10], "attributes": {"occluded": False, "rotation": 90.0}}
     x.put(root / "labels.json", labels)
     assert ("cat", 25, 20, 35, 40) in x.everything(root)[0][3]
+    assert x.found(x.load(root), Kind.ROTATED_BOX) == ["a0.jpg"]
+
+    turn = "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes></object>"
+    put_voc(root)
+    xml = x.voc(ALL[0]._replace(objects=(("cat", 20, 25, 40, 35),)))
+    x.put(root / "annotations/a0.xml", xml.replace("</object>", turn))
+    assert x.everything(root, format="voc")[0][3] == [("cat", 25, 20, 35, 40)]
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,16 @@ def test_images_elsewhere_are_named(tmp_path):
     assert x.everything(tmp_path / "one", images=str(tmp_path / "two/shots")) == x.expected(ALL)
 
 
+def test_our_own_predictions_count_only_when_named(tmp_path):
+    tools.roboflow_voc(tmp_path)
+    x.put_voc(tmp_path / "drafts/Annotations", tmp_path / "drafts/JPEGImages", x.scenes("d", 2))
+    x.put(tmp_path / "drafts/predictions.jsonl", "")
+    x.put(tmp_path / "valid/detections.json", [])
+    x.put(tmp_path / "train_log.txt", "第一轮训练完成", "gbk")
+    assert train_and_val(tmp_path) == BOTH
+    assert train_and_val(tmp_path, train=["train", "drafts"]) == [x.expected(TRAIN + x.scenes("d", 2)), BOTH[1]]
+
+
 def test_linked_folders_are_followed_once(tmp_path):
     x.put_voc(tmp_path / "root/annotations", tmp_path / "disk", ALL)
     (tmp_path / "root/images").symlink_to(tmp_path / "disk")
@@ -257,6 +267,11 @@ class TestHoldOut:
         x.put_voc(tmp_path, tmp_path, versions)
         sources = [name.partition("_")[0] for name in self.held(tmp_path)]
         assert 0 < len(sources) == 3 * len(set(sources))
+
+    def test_images_that_all_have_one_name_are_told_apart_by_folder(self, tmp_path):
+        cases = [scene.named(f"{scene.stem}/image.jpg") for scene in x.scenes("case", 40)]
+        x.put_coco(tmp_path / "labels.json", tmp_path, cases)
+        assert 3 <= len(self.held(tmp_path)) <= 15
 
     def test_two_images_are_enough_and_one_is_explained(self, tmp_path):
         x.put_voc(tmp_path, tmp_path, TRAIN[:1])

@@ -65,11 +65,8 @@ def test_any_catalog_reads_back_from_each_format(dataset, rng):
             assert sorted(copy.boxes[copy.ignored].tolist()) == sorted(catalog.boxes[catalog.ignored].tolist())
 
 
-SPLINTERS = (
-    b'\0 \xff\xfe - 1e999 NaN null [] {} " , . < & \n 99999999999999999999999 true ../ \\ %00 \\ud800 \\u0000'.split(
-        b" "
-    )
-)
+SPLINTERS = [bytes([each]) for each in b'\0\xff\xfe-",.<&\n\\ '] + [b"9" * 30]
+SPLINTERS += rb"1e999 NaN null [] {} true ../ %00 \ud800 \u0000".split()
 ODD_VALUES = [None, True, -1, 1e308, 10**400, "", "x", "\0", "a" * 5000, [], [[]], [None] * 4, {}, {"counts": "?"}]
 
 

@@ -21,7 +21,7 @@ _FILES_SHOWN = 20
 
 def run(job: Job) -> None:
     from frcnn.data.audit import write_audit
-    from frcnn.data.checks import fit_warnings
+    from frcnn.data.checks import cap_warnings, fit_warnings
     from frcnn.data.dataset import audit_dataset
     from frcnn.data.findings import ERROR, Kind
     from frcnn.training.derive import derive_settings
@@ -31,7 +31,9 @@ def run(job: Job) -> None:
     if train is not None and train.class_counts().any():
         derived = derive_settings(job.config | {"trainer": {"max_epochs": None}}, train)
         model = dotted.updated(job.config, derived)["model"]
-        for warning in fit_warnings(train, model):
+        scored = [catalog for split, catalog in dataset.splits.items() if split != "train"]
+        over_cap = [warning for catalog in scored for warning in cap_warnings(catalog, model["max_detections"])]
+        for warning in fit_warnings(train, model) + over_cap:
             dataset.findings.add(Kind.POOR_FIT, "", warning)
 
     console.say(dataset.overview())

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from frcnn import shell
 from frcnn.data.catalog import Catalog
 from frcnn.data.findings import Findings, Kind, plural
 from frcnn.data.inspection import Inspector
@@ -73,10 +74,8 @@ def check_classes(splits: Mapping[str, Catalog], findings: Findings) -> None:
     for name in classes:
         spellings[fold(name)].append(name)
     for first, *others in (names for names in spellings.values() if len(names) > 1):
-        merge = ",".join(f"{other}:{first}" for other in others)
-        detail = (
-            f"{' and '.join([first, *others])} stay separate classes; to merge them, add 'data.classes={{{merge}}}'"
-        )
+        merge = shell.join(shell.override("data.classes", dict.fromkeys(others, first)))
+        detail = f"{' and '.join([first, *others])} stay separate classes; to merge them, add {merge}"
         findings.add(Kind.SIMILAR_CLASSES, "", detail)
     if "train" not in splits:
         return

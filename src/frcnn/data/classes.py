@@ -20,12 +20,18 @@ class Declared(NamedTuple):
 
     ids: dict[str, Id | None]
     used: set[str]
-    placeholder: str | None
+    category_zero: str | None
+    zero_is_placeholder: bool
 
     @classmethod
     def of(cls, labels: Labels) -> "Declared":
         used = {labels.classes[label] for label in np.unique(labels.labels)}
-        return cls(dict(zip(labels.classes, labels.class_ids, strict=True)), used, labels.placeholder)
+        return cls(
+            dict(zip(labels.classes, labels.class_ids, strict=True)),
+            used,
+            labels.category_zero,
+            labels.zero_is_placeholder,
+        )
 
 
 class Classes:
@@ -34,8 +40,9 @@ class Classes:
         self._sources = [source for sources in declared.values() for source in sources]
         self._ids = _all_ids(declared)
         used = set().union(*(source.used for source in self._sources))
-        unused_zero = [name for name, class_id in self._ids.items() if class_id == 0 and name not in used]
-        for name in (each for each in unused_zero if any(source.placeholder == each for source in self._sources)):
+        # Without the training labels, being unused says little: a small split lacks many a real class.
+        zeros = {each.category_zero for each in self._sources if each.zero_is_placeholder or "train" in declared}
+        for name in [name for name in self._ids if name in zeros and name not in used]:
             findings.notice(f"Category 0 ({name}) is a placeholder without boxes, so it is no class.")
             del self._ids[name]
         self._renamed = _renaming(setting, list(self._ids), strict="train" in declared)

@@ -4,11 +4,13 @@ import hashlib
 import os
 import re
 import unicodedata
+from collections import Counter
 
 import numpy as np
 
 from frcnn.data.catalog import Catalog
 from frcnn.data.inspection import Inspector
+from frcnn.data.layout.tree import stem_of
 
 _COMPARED_BYTES = 200 << 20  # up to this much is decoded to find copies that were resized or saved again
 _ROBOFLOW_VARIANT = re.compile(r"\.rf\.[0-9a-z]{20,}$", re.I)  # its augmented copies differ only here
@@ -17,8 +19,13 @@ _ROBOFLOW_VARIANT = re.compile(r"\.rf\.[0-9a-z]{20,}$", re.I)  # its augmented c
 def hold_out(catalog: Catalog, fraction: float, inspector: Inspector) -> tuple[Catalog, Catalog]:
     """Train and val. An image stays on its side when others are added, and its copies go with it."""
     paths = [os.fsdecode(path) for path in catalog.paths.tolist()]
-    draws = np.array([_draw(path) for path in paths])
-    pairs = inspector.identical(paths)
+    names = [stem_of(name) for name in catalog.names()]
+    stems = [name.rpartition("/")[2] for name in names]
+    uses = Counter(stems)
+    draws = np.array([_draw(stem if uses[stem] == 1 else name) for stem, name in zip(stems, names, strict=True)])
+    originals: dict[str, int] = {}
+    pairs = [(originals.setdefault(_ROBOFLOW_VARIANT.sub("", name), index), index) for index, name in enumerate(names)]
+    pairs += inspector.identical(paths)
     if sum(inspector.headers[path].length for path in paths if path in inspector.headers) <= _COMPARED_BYTES:
         pairs += inspector.lookalikes(paths)
     grouped = _joined(draws, pairs)
@@ -35,10 +42,9 @@ def hold_out(catalog: Catalog, fraction: float, inspector: Inspector) -> tuple[C
     return catalog.select(np.flatnonzero(~held)), catalog.select(np.flatnonzero(held))
 
 
-def _draw(path: str) -> float:
+def _draw(name: str) -> float:
     """From 0 to 1."""
-    stem = _ROBOFLOW_VARIANT.sub("", os.path.splitext(path.rpartition(os.sep)[2])[0])  # noqa: PTH122
-    digest = hashlib.sha256(unicodedata.normalize("NFC", stem).encode(errors="backslashreplace")).digest()
+    digest = hashlib.sha256(unicodedata.normalize("NFC", name).encode(errors="backslashreplace")).digest()
     return int.from_bytes(digest[:6]) / 2**48
 
 

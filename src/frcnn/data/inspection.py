@@ -3,10 +3,12 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,6 +19,8 @@ from frcnn.progress import Bar
 
 _THUMBNAIL, _DETAIL = 16, 64  # sides at which pictures are compared: all of them, then the closest
 _CLOSEST = 3
+_THREADS, _HEADERS_AT_ONCE = 8, 256
+T = TypeVar("T")
 
 
 class Inspector:
@@ -30,13 +34,11 @@ class Inspector:
     def inspect(self, paths: Iterable[str]) -> None:
         """Enter each file into `headers` or `faults`."""
         new = [path for path in dict.fromkeys(paths) if path not in self.headers and path not in self.faults]
-        with Bar("Opening images", total=len(new)) as bar:
-            for path in new:
-                try:
-                    self.headers[path] = read_header(path)
-                except ImageError as error:
-                    self.faults[path] = error.reason
-                bar.advance()
+        for path, result in _for_each(read_header, new, "Opening images", _HEADERS_AT_ONCE):
+            if isinstance(result, ImageError):
+                self.faults[path] = result.reason
+            else:
+                self.headers[path] = result
         if self.decode:
             for path, reason in self._decode([path for path in new if path in self.headers], "Decoding images").items():
                 self.faults[path] = reason
@@ -75,17 +77,11 @@ class Inspector:
     def _decode(self, paths: list[str], title: str) -> dict[str, str]:
         """Keeps the thumbnails, and returns the faults."""
         faults = {}
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-        try:
-            with Bar(title, total=len(paths)) as bar:
-                for path, result in zip(paths, pool.map(_thumbnail, paths), strict=True):
-                    if isinstance(result, str):
-                        faults[path] = result
-                    else:
-                        self._thumbnails[path] = result
-                    bar.advance()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        for path, result in _for_each(_thumbnail, paths, title, 1):
+            if isinstance(result, ImageError):
+                faults[path] = result.reason
+            else:
+                self._thumbnails[path] = result
         return faults
 
     def _digest(self, path: str) -> bytes:
@@ -99,13 +95,36 @@ class Inspector:
         return self._digests[key]
 
 
-def _thumbnail(path: str, side: int = _THUMBNAIL) -> np.ndarray | str:
+def _for_each(
+    read: Callable[[str], T], paths: list[str], title: str, at_once: int
+) -> Iterator[tuple[str, T | ImageError]]:
+    """In threads, which hide the wait for a slow disk, and behind a progress bar."""
+
+    def read_some(start: int) -> list[T | ImageError]:
+        return [_or_fault(read, path) for path in paths[start : start + at_once]]
+
+    pool = ThreadPoolExecutor(_THREADS)
     try:
-        with opened(path) as image:
-            image.verify()  # a PNG's checksums, which decoding passes over
-        picture = read_picture(path, at_least=(8 * side, 8 * side))
+        with Bar(title, total=len(paths)) as bar:
+            results = chain.from_iterable(pool.map(read_some, range(0, len(paths), at_once)))
+            for pair in zip(paths, results, strict=True):
+                yield pair
+                bar.advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _or_fault(read: Callable[[str], T], path: str) -> T | ImageError:
+    try:
+        return read(path)
     except ImageError as error:
-        return error.reason
+        return ImageError(path, error.reason)  # without the traceback, which would keep pixels alive
+
+
+def _thumbnail(path: str, side: int = _THUMBNAIL) -> np.ndarray:
+    with opened(path) as image:
+        image.verify()  # a PNG's checksums, which decoding passes over
+    picture = read_picture(path, at_least=(8 * side, 8 * side))
     return np.asarray(picture.resize((side, side), Image.Resampling.BOX)).ravel()
 
 
@@ -128,10 +147,8 @@ def _close_thumbnails(thumbnails: np.ndarray) -> Iterator[tuple[int, np.ndarray]
             yield rows[row], columns[options[np.argsort(squared[row, options], kind="stable")[:_CLOSEST]]]
 
 
-def _same_picture(one: Header, other: Header, pixels: np.ndarray | str, other_pixels: np.ndarray | str) -> bool:
+def _same_picture(one: Header, other: Header, pixels: np.ndarray, other_pixels: np.ndarray) -> bool:
     """Frames of a fixed camera have one size and differ in a small spot, so equal sizes must agree everywhere."""
-    if isinstance(pixels, str) or isinstance(other_pixels, str):
-        return False
     difference = np.abs(pixels.astype(int) - other_pixels)
     leeway = max(1, 4 * _DETAIL / min(one.height, one.width))  # in a small picture, JPEG noise is not averaged away
     if (one.height, one.width) == (other.height, other.width):

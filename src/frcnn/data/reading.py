@@ -18,6 +18,8 @@ from frcnn.data.inspection import Inspector
 from frcnn.data.layout.finder import NotFound
 from frcnn.data.layout.site import Source
 
+_LONGEST_NAME = 1024  # every path is stored at the length of the longest
+
 
 @dataclass(kw_only=True)
 class Reader:
@@ -42,7 +44,7 @@ class Reader:
         images = self._locate(source, labels)
         self.inspector.inspect(image for image in images if isinstance(image, str))
         paths = [
-            image if isinstance(image, str) else name or label or ""
+            image if isinstance(image, str) else name[-_LONGEST_NAME:] or label or ""
             for image, name, label in zip(images, labels.names, _label_files(source, len(images)), strict=True)
         ]
         files = [label or path for label, path in zip(_label_files(source, len(images)), paths, strict=True)]
@@ -89,6 +91,8 @@ class Reader:
         for item in source.items:
             if item.label is None:
                 self.findings.add(Kind.NO_LABEL_FILE, item.image)
+        for index, count in labels.rotated.items():
+            self.findings.add(Kind.ROTATED_BOX, files[index], boxes=count)
         usable = np.ones(len(images), dtype=bool)
         within = "" if source.items else f"{source.location}, "
         for index, reason in labels.faults.items():

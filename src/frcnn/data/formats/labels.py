@@ -5,6 +5,7 @@ Shapes: I images, B boxes.
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 Id = int | str
+Corners = tuple[float, float, float, float]
 Unit = Literal["pixels", "voc", "fractions"]  # voc: pixels counted from 1, both ends included
 BOX_FORMATS = {
     "xyxy": "two corners (x1, y1, x2, y2)",
@@ -26,12 +28,14 @@ class Labels:
     box_format: str  # what the file's four numbers were taken to be
     classes: list[str] = field(default_factory=list)
     class_ids: list[Id | None] = field(default_factory=list)  # None where the format has no ids
-    placeholder: str | None = None  # a class that only groups the others
+    category_zero: str | None = None  # COCO's category 0, which may be a class or a placeholder
+    zero_is_placeholder: bool = False  # whether its name shows that it is one
 
     image_ids: list[Id] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # each image as the labels name it
     sizes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), int))  # (I, 2) recorded height, width; or 0
     faults: dict[int, str] = field(default_factory=dict)  # why an image's labels cannot be read
+    rotated: Counter[int] = field(default_factory=Counter)  # the number of an image's boxes that were not upright
 
     box_images: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # (B,)
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # (B, 4) corners, in `unit`
@@ -76,18 +80,10 @@ class LabelsBuilder:
         return labels
 
 
-def to_corners(numbers: Sequence[float], box_format: str) -> tuple[float, float, float, float]:
+def to_corners(numbers: Sequence[float], box_format: str) -> Corners:
     a, b, c, d = numbers
     if box_format == "xywh":
         return a, b, a + c, b + d
     if box_format == "cxcywh":
         return a - c / 2, b - d / 2, a + c / 2, b + d / 2
     return a, b, c, d
-
-
-def around(points: Sequence[float]) -> tuple[float, float, float, float]:
-    """The box around x, y, x, y, ..."""
-    if not points or len(points) % 2 or not all(map(math.isfinite, points)):
-        return math.nan, math.nan, math.nan, math.nan
-    xs, ys = points[0::2], points[1::2]
-    return min(xs), min(ys), max(xs), max(ys)

@@ -9,7 +9,8 @@ from xml.parsers.expat import ErrorString
 from defusedxml import DefusedXmlException
 from defusedxml.ElementTree import DefusedXMLParser
 
-from frcnn.data.formats.labels import Labels, LabelsBuilder, around, to_corners
+from frcnn.data.formats.labels import Corners, Labels, LabelsBuilder, to_corners
+from frcnn.data.formats.outlines import around, around_rotated
 from frcnn.data.formats.text import EncodingError, LabelError, decode, flag, number, read_bytes
 
 MAX_NESTING = 100
@@ -20,8 +21,9 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 class _Object(NamedTuple):
     name: str
-    corners: tuple[float, float, float, float]
+    corners: Corners
     difficult: bool
+    rotated: bool
 
 
 def read_voc(files: Sequence[str | None], box_format: str | None = None) -> Labels:
@@ -36,6 +38,8 @@ def read_voc(files: Sequence[str | None], box_format: str | None = None) -> Labe
         image = builder.add_image(name, size)
         for each in objects:
             builder.add_box(image, builder.add_class(each.name), each.corners, ignored=each.difficult)
+            if each.rotated:
+                builder.labels.rotated[image] += 1
     return builder.build()
 
 
@@ -71,7 +75,10 @@ def _read_object(element: Element, box_format: str) -> list[_Object]:
     difficult = flag(element.findtext("difficult"))
     shapes = [to_corners([number(box.findtext(tag, box.get(tag))) for tag in _CORNERS], box_format) for box in boxes]
     points = [number(each.text) for each in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", each.tag)]
-    return [_Object(name, corners, difficult) for corners in shapes or [around(points)]]
+    degrees = number(element.findtext("attributes/attribute[name='rotation']/value")) % 180
+    if degrees > 0:
+        shapes = [around_rotated(corners, degrees) for corners in shapes]
+    return [_Object(name, corners, difficult, degrees > 0) for corners in shapes or [around(points)]]
 
 
 def parse_xml(file: str) -> Element:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from frcnn.data.formats.labels import Labels, LabelsBuilder, around, to_corners
+from frcnn.data.formats.labels import Corners, Labels, LabelsBuilder, to_corners
 from frcnn.data.formats.names import ClassNames
+from frcnn.data.formats.outlines import around
 from frcnn.data.formats.text import MAX_DATASET_FILE_BYTES, LabelError, number, quoted, read_lines
 
 _MAX_CLASS_NUMBER = 100_000
@@ -85,7 +86,7 @@ def _fields(line: str) -> list[str]:
     return fields[0].split(",") if len(fields) == 1 else [field.rstrip(",") for field in fields]
 
 
-def _corners(numbers: list[float], names: ClassNames, box_format: str) -> tuple[float, float, float, float]:
+def _corners(numbers: list[float], names: ClassNames, box_format: str) -> Corners:
     """A box, perhaps followed by a score, a track or key points; or a polygon, which covers rotated boxes too."""
     if len(numbers) in (4, 5) or (len(numbers) > 5 and names.has_keypoints):
         return to_corners(numbers[:4], box_format)

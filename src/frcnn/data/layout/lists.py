@@ -14,8 +14,9 @@ from frcnn.data.formats.text import MAX_DATASET_FILE_BYTES, read_lines
 from frcnn.data.layout.discovery import placed
 from frcnn.data.layout.finder import Finder
 from frcnn.data.layout.site import Item, Site, Source, is_darknet_settings, is_yolo_settings
+from frcnn.data.layout.sniffing import first_line
 from frcnn.data.layout.tree import stem_of
-from frcnn.data.layout.vocabulary import fold, is_structural, role_of
+from frcnn.data.layout.vocabulary import fold, is_plain_split, is_structural, role_of
 
 _MARKED = re.compile(r"(.*\S)\s+(-1|0|\+?1)")  # a line of a list for one class: the name, and whether it shows one
 _OTHER_TASKS = {"action", "layout", "segmentation"}
@@ -83,9 +84,15 @@ def _declarations(site: Site, format_name: str, taken: set[str | None]) -> Itera
             if not name.lower().endswith(".txt") or f"{folder}{os.sep}{name}" in taken or is_name_list(name):
                 continue
             role, file = role_of(name) or role_of(stem_of(name).rpartition("_")[2]), folder / name
-            is_list = role or "imagesets" in parts or fold(name) == "default.txt"
+            is_list = (role and _may_be_list(site, file)) or "imagesets" in parts or fold(name) == "default.txt"
             if is_list and file not in used and role not in roles:
                 yield _Declared(stem_of(name), file, (file,))
+
+
+def _may_be_list(site: Site, file: Path) -> bool:
+    """Unless its name is plainly a split's, it must start with an image's: train_log.txt is no list."""
+    line = first_line(file).replace("\\", "/").rpartition("/")[2]
+    return is_plain_split(file.name) or any(site.finder.knows(name) for name in (line, line.rpartition(" ")[0].strip()))
 
 
 def _from_settings(site: Site) -> Iterator[_Declared]:

@@ -77,6 +77,9 @@ class Site:
         around = self._walk_from(min(dataset_folder(self.anchor), self.anchor.parent))
         return Finder(around.images, around.root)
 
+    def covers(self, folder: Path) -> bool:
+        return folder.is_relative_to(self.root) and not any(map(folder.is_relative_to, self.tree.passed_over))
+
     def _walk_from(self, top: Path) -> Tree:
         def enter(folder: Path) -> bool:
             branch = top / folder.relative_to(top).parts[0]
@@ -84,7 +87,7 @@ class Site:
                 folder.is_relative_to(self.anchor) or self.anchor.is_relative_to(folder) or is_structural(branch.name)
             )
 
-        return walk(top, enter)
+        return walk(top, self.anchor, enter)
 
     def class_names(self, folder: Path) -> ClassNames:
         """From the file of names that lies nearest to these labels."""
@@ -123,9 +126,8 @@ class Site:
         declared = {each.get("names", "").replace("\\", "/").rpartition("/")[2] for each in settings}
         inside = [folder / name for folder, names in self.tree.others.items() for name in filter(is_name_list, names)]
         for file in [*inside, *(each for each in nearby if is_name_list(each.name))]:
-            files[file] = (
-                2 if file.name in declared else 3 if file.name.lower() in ("obj.names", "classes.txt") else _ANY_OTHER
-            )
+            is_usual = file.name.lower() in ("obj.names", "classes.txt")
+            files[file] = 2 if file.name in declared else 3 if is_usual else _ANY_OTHER
         return files
 
 

@@ -39,6 +39,8 @@ def coco_files(site: Site) -> Iterator[Path]:
 
 
 def _is_coco(file: Path) -> bool:
+    if re.search(r"^instances_|\.coco\.json$", file.name, re.I):
+        return True
     size = 1 << 20
     start = peek(file, size)
     keys = set(_COCO_KEY.findall(start)) if start.lstrip().startswith("{") else set()

@@ -171,7 +171,7 @@ class Layout:
         return found
 
     def _site_of(self, folder: Path) -> Site:
-        if self.site is not None and folder.is_relative_to(self.site.root):
+        if self.site is not None and self.site.covers(folder):
             return self.site
         if folder not in self._sites:
             images = self.image_folders
@@ -196,6 +196,8 @@ class Layout:
         if len({each.format for option in options for each in option}) == 1 and all(len(o) == 1 for o in options):
             both = [self._relative(option[0].location) for option in options[:20]]
             lines.append(f"If they belong together, join them: {shell.join(shell.override(f'data.{split}', both))}")
+        if not any(each.role for option in options for each in option):
+            lines.append("If they are splits of one dataset, name them in data.train, data.val and data.test.")
         return UserError("\n".join(lines))
 
     def _relative(self, path: Path) -> str:

@@ -12,7 +12,7 @@ from frcnn.errors import UserError
 MAX_DEPTH = 12
 MAX_FOLDERS = 200_000
 _SKIPPED_FOLDERS = {"__macosx", "__pycache__", "node_modules", "@eadir", "segmentationclass", "segmentationobject"}
-_NOT_DATA = {"check.json", "train.log", "detections.json", "predictions.jsonl", "pyvenv.cfg"}  # our outputs, a venv
+_NOT_DATA = {"check.json", "predictions.jsonl", "pyvenv.cfg"}  # the marks of our own outputs, and of a venv
 
 
 @dataclass
@@ -23,6 +23,7 @@ class Tree:
     images: dict[Path, list[str]] = field(default_factory=dict)
     others: dict[Path, list[str]] = field(default_factory=dict)
     unopened: list[Path] = field(default_factory=list)
+    passed_over: list[Path] = field(default_factory=list)
 
     def files(self, *suffixes: str) -> Iterator[Path]:
         for folder, names in self.others.items():
@@ -32,8 +33,11 @@ class Tree:
         return any(each.is_relative_to(folder) for each in self.images)
 
 
-def walk(root: Path, enter: Callable[[Path], bool] = lambda _: True) -> Tree:
-    """Everything below `root` but hidden files and our own outputs. Links are followed, each folder once."""
+def walk(root: Path, anchor: Path | None = None, enter: Callable[[Path], bool] = lambda _: True) -> Tree:
+    """Everything below `root` but hidden files, and our own outputs unless they hold `anchor`.
+
+    Links are followed, each folder once.
+    """
     tree, seen = Tree(root), set()
     queue = deque([(root, 0)])
     while queue:
@@ -48,7 +52,8 @@ def walk(root: Path, enter: Callable[[Path], bool] = lambda _: True) -> Tree:
             continue
         names = sorted(name for name, is_folder in entries if not is_folder)
         real = folder.resolve()
-        if real in seen or (folder != root and not _NOT_DATA.isdisjoint(names)):
+        if real in seen or (not (anchor or root).is_relative_to(folder) and not _NOT_DATA.isdisjoint(names)):
+            tree.passed_over.append(folder)
             continue
         seen.add(real)
         if len(seen) > MAX_FOLDERS:
