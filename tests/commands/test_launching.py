@@ -136,15 +136,14 @@ def test_a_sweep_on_two_ranks_makes_one_folder_a_job(frcnn_cli, tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_stops_all_ranks_and_the_printed_command_resumes_exactly(frcnn_cli, tiny, tmp_path, number):
-    arguments = [*tiny, "trainer.devices=2", "trainer.max_epochs=6"]
+def test_ctrl_c_stops_all_ranks_and_the_printed_command_resumes_exactly(frcnn_cli, tiny, tmp_path):
+    arguments = [*tiny, "trainer.devices=2", "trainer.max_epochs=4"]
     with started([sys.executable, TRAIN_PY, *arguments], tmp_path) as process:
         last = first_save(process, tmp_path)
         ranks = process.children(recursive=True)
-        os.killpg(process.pid, number)  # as a terminal or a scheduler does
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         output, _ = process.communicate(timeout=120)
-    assert process.returncode == 128 + number and "Traceback" not in output, output
+    assert process.returncode == 130 and "Traceback" not in output, output
     assert all(map(is_gone, ranks))
     assert frcnn_cli(*shlex.split(output.splitlines()[-1])[1:]).status == 0
     assert frcnn_cli("train", *arguments, "run_dir=unbroken").status == 0

@@ -35,7 +35,7 @@ def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli
 
     def interrupt_the_second_job(plan, dataset):
         if plan.config["optim"]["lr"] == 3e-4:
-            plan.config["trainer"]["max_time"] = 0
+            plan.config["trainer"]["max_time"] = plan.requested["trainer"]["max_time"] = 0
         carry_out(plan, dataset)
         if plan.config["optim"]["lr"] == 3e-4:
             raise SystemExit(128 + signal.SIGTERM)
@@ -98,6 +98,13 @@ def test_the_documented_optuna_search_runs(frcnn_cli, tiny, tmp_path):
     scores = [max(entry["AP"] for entry in run["history"]) for run in facts_of_runs(tmp_path / "runs")]
     assert len(scores) == 3 and yaml.safe_load(file.read_text())["best_value"] == max(scores)
     assert "Best parameters" in output
+
+
+@pytest.mark.slow
+def test_a_search_without_scores_is_explained(frcnn_cli, tiny):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    status, output = frcnn_cli(*documented("sweeper=optuna"), *tiny, "trainer.limit_val_batches=0")
+    assert status == 2 and "no score for the sweeper" in output
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ class Task:
     def run(self, composed: DictConfig) -> Any:
         if HydraConfig.get().mode == RunMode.MULTIRUN:  # by -m, or by a config file
             with sweep.job_record(self.swept) as (swept, record):
-                return self._run_job(composed, swept=swept, record=record)
+                return sweep.for_sweeper(self._run_job(composed, swept=swept, record=record))
         try:
             return self._run_job(composed)
         except Exception as failure:  # past Hydra, which would print a line of its own first

@@ -34,10 +34,12 @@ def checked_job(name: str, composed: DictConfig, rules: Mapping[str, Rule], opti
     known = [*flatten(defaults), *optional_keys]
     if unknown := [key for key in flatten(config) if not _is_known(key, known, rules)]:
         raise unknown_keys(name, unknown, [*known, *choices])
-    nullable = {key: rule | NULL for key, rule in rules.items() if flatten(defaults).get(key, True) is None}
-    rules = implied_rules(defaults) | {
-        key: rule if rule.accepts(None) else nullable.get(key, rule) for key, rule in rules.items()
-    }
+    nullable = [key for key, default in flatten(defaults).items() if default is None and key in rules]
+    rules = (
+        implied_rules(defaults)
+        | dict(rules)
+        | {key: rules[key] | NULL for key in nullable if not rules[key].accepts(None)}
+    )
     check_values([(key, lookup(config, key)) for key in rules if _has(config, key)], rules)
     if missing := [key for key in flatten(defaults) if not _has(config, key) and not _is_switched_off(config, key)]:
         raise UserError(f"the config lacks {', '.join(missing[:5])}.\nSet a key to null instead of deleting it.")

@@ -71,7 +71,7 @@ def implied_rules(defaults: Config) -> dict[str, Rule]:
     return {
         key: _BY_TYPE[type(default)]
         for key, default in flatten(defaults).items()
-        if type(default) in _BY_TYPE and default != "auto"
+        if type(default) in _BY_TYPE and default != "auto" and "${" not in str(default)
     }
 
 

@@ -134,6 +134,15 @@ def job_record(swept: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Path]]
         add_to_record(record, state="finished")
 
 
+def for_sweeper(score: float | None) -> float | None:
+    if score is None and HydraConfig.get().runtime.choices["hydra/sweeper"] != "basic":
+        raise UserError(
+            "this job has no score for the sweeper to optimise.\n"
+            "A search needs runs that validate and save, and a checkpoint.monitor that is defined on their data."
+        )
+    return score
+
+
 def add_to_record(record: Path, **columns: object) -> None:
     record.write_text(json.dumps(json.loads(record.read_text()) | columns))
 

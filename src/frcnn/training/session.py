@@ -64,7 +64,7 @@ def _prepare(start: Start, request: Request, cluster: Cluster | None, held: Exit
             assert run_dir is not None
             held.enter_context(run_folder.locked(run_dir))
         _announce(start, saved)
-    _check_settings(start)
+    _check_settings(start, request.typed)
     start = carried_over(start, request.typed, cluster)
     config = {**start.config, "trainer": checked_trainer(start.config, request.typed, cluster)}
 
@@ -111,14 +111,14 @@ def _announce(start: Start, saved: Saved) -> None:
         console.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null lifts it.")
 
 
-def _check_settings(start: Start) -> None:
+def _check_settings(start: Start, typed: Config) -> None:
     """What depends on several keys, some of which may come from the checkpoint."""
     config = start.config
     if config["trainer"]["max_epochs"] is None and config["trainer"]["max_steps"] is None:
         raise UserError(
             "the run has no length, which its schedule needs.\nSet trainer.max_epochs or trainer.max_steps."
         )
-    if "momentum" in config["optim"] and config["optim"]["name"] != "sgd":
+    if "optim.momentum" in typed and config["optim"]["name"] != "sgd":
         raise UserError(f"optim.momentum has no effect on {config['optim']['name']}.\nLeave it out, or use optim=sgd.")
     if start.saved is None:
         if config["weights"] not in (None, "coco") and not Path(config["weights"]).is_file():
