@@ -6,6 +6,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from frcnn import Detector
+from frcnn.checkpoint import read_checkpoint, write_checkpoint
 
 
 def read(file):
@@ -73,6 +74,14 @@ def test_classes_of_other_data_are_matched_by_name_and_outputs_carry_its_ids(frc
     assert frcnn_cli("eval", best, f"data.test={labels_file(root)}", "out=other").status == 0
     own, other = (read(tmp_path / name / "detections.json") for name in ("own", "other"))
     assert other == [result | {"category_id": 100 - result["category_id"]} for result in own]
+
+
+def test_other_data_is_not_read_with_the_box_format_of_the_training_data(frcnn_cli, trained_run, other_data, tmp_path):
+    checkpoint = read_checkpoint(trained_run / "checkpoints" / "best.ckpt")
+    checkpoint["frcnn"]["config"]["data"]["box_format"] = "cxcywh"
+    write_checkpoint(checkpoint, tmp_path / "a.ckpt")
+    assert frcnn_cli("eval", "ckpt_path=a.ckpt", f"data.root={other_data(dict)}", "out=.").status == 0
+    assert read(tmp_path / "metrics.json") == read(trained_run / "metrics.json")
 
 
 def test_classes_without_a_partner_are_named(frcnn_cli, best, other_data, tmp_path):

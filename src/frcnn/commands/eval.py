@@ -41,6 +41,7 @@ Keys:
 
 _SPLITS = ("train", "val", "test")
 _PLACES = ("root", *_SPLITS, "images")
+_HOW_TO_READ = ("format", "box_format", "size_mismatch", "download")  # true of one export, and not of the next
 RULES = TILING_RULES | {"detections": PATH | NULL, "split": one_of(*_SPLITS)}
 
 
@@ -126,10 +127,12 @@ def _data_settings(job: Job, own: Config | None) -> Config:
             raise UserError("there are no labels to score against.\nAdd data.val=FILE, or data.root=FOLDER.")
         return job.config["data"]
     files = [each for split in _SPLITS for each in _listed(given.get(split))]
+    reading = {key: job.config["data"][key] for key in _HOW_TO_READ}
     if given.get("root") is not None:  # names of splits and paths below the root move along with it
-        own = own | {key: None for key in _PLACES if any(Path(each).is_absolute() for each in _listed(own.get(key)))}
+        fixed = [key for key in _PLACES if any(Path(each).is_absolute() for each in _listed(own.get(key)))]
+        own = own | reading | dict.fromkeys(fixed)
     elif any(Path(each).exists() for each in files):
-        own = own | dict.fromkeys(_PLACES)
+        own = own | reading | dict.fromkeys(_PLACES)
     if any(within(key, "classes") for key in given):
         own = own | {"classes": None}
     return updated(own, given)
