@@ -33,9 +33,7 @@ def _new(flags: Flags, result: Translation) -> None:
         result.keys |= {"model": f"legacy_{network}", "model.pretrained": backbone}
     else:
         result.keys |= {"model": ours}
-        result.notes.append(
-            f"There is no {backbone}, so this uses model={ours} and its own ImageNet weights."
-        )
+        result.notes.append(f"There is no {backbone}, so this uses model={ours} and its own ImageNet weights.")
     if flags.dataset == "coco":
         result.keys["model.anchor_sizes"] = [[64, 128, 256, 512]]
     _model_switches(flags, result)
