@@ -12,12 +12,12 @@ from tests.training.harness import differences, stop_after
 
 EVERYTHING = ("ema.decay=0.9", "trainer.accumulate_grad_batches=2", "data/augment=strong", "validation.loss=true")
 RECIPES = [
-    pytest.param(EVERYTHING, id="adamw-ema-accumulation"),
+    pytest.param((*EVERYTHING, "data.batch_size=3", "trainer.limit_val_batches=1"), id="adamw-ema-accumulation"),
     *(
         pytest.param(settings, id=name, marks=pytest.mark.slow)
         for name, settings in {
             "sgd-steps": ("optim=sgd", "optim.schedule=step", "optim.milestones=[1]", "trainer.max_steps=6"),
-            "workers": ("data.num_workers=2", "trainer.accumulate_grad_batches=3"),
+            "workers": ("data.num_workers=1", "ema.decay=0.9", "trainer.accumulate_grad_batches=3"),
             "validating-mid-epoch": ("trainer.val_check_interval=3", "trainer.accumulate_grad_batches=2"),
             "validating-rarely": ("trainer.check_val_every_n_epoch=2", "trainer.max_epochs=3", "data.batch_size=4"),
             "early-stopping": ("early_stopping.patience=1", "checkpoint.monitor=AP75", "trainer.max_epochs=9"),

@@ -25,7 +25,7 @@ def waiting_at(step, marker):
 @pytest.mark.parametrize(
     ("number", "to"),
     [
-        (signal.SIGINT, "group"),
+        pytest.param(signal.SIGINT, "group"),
         pytest.param(signal.SIGTERM, "group", marks=pytest.mark.slow),
         pytest.param(signal.SIGTERM, "process", marks=pytest.mark.slow),
         pytest.param(signal.SIGHUP, "group", marks=pytest.mark.slow),

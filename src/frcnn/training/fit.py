@@ -105,6 +105,8 @@ def _quiet_libraries() -> Iterator[None]:
         warnings.filterwarnings("ignore", module=r"lightning\.")
         warnings.filterwarnings("ignore", message="This DataLoader will create")
         warnings.filterwarnings("ignore", message=".*use of fork", category=DeprecationWarning)
+        # A 1×1 convolution's gradient differs only in the strides of its axes of length 1, which cost nothing.
+        warnings.filterwarnings("ignore", message="Grad strides do not match bucket view strides")
         for logger in loggers:
             restore.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)

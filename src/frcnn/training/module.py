@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from frcnn import ranks
@@ -70,6 +71,11 @@ class DetectorModule(LightningModule):
             torch.nn.utils.clip_grad_value_(parameters, gradient_clip_val)
         elif gradient_clip_val:
             clip_gradient_norm(parameters, gradient_clip_val)
+
+    def on_fit_start(self) -> None:
+        wrapper = self.trainer.strategy.model
+        if isinstance(wrapper, DistributedDataParallel) and self.device.type == "cpu" and self.trainer.world_size > 2:
+            wrapper.register_comm_hook(None, ranks.mean_in_rank_order)
 
     def on_train_epoch_end(self) -> None:
         if not self.data.batches.images_left:
