@@ -185,6 +185,22 @@ def test_flattened_namesakes_are_not_given_one_file(tmp_path):
         x.load(tmp_path)
 
 
+def test_frames_of_many_videos_keep_to_their_folders(tmp_path):
+    frames = [each.named(f"video {n // 2}/colour/{n % 2}.jpg") for n, each in enumerate(x.scenes("f", 24))]
+    x.put_coco(tmp_path / "coco/labels.json", tmp_path / "coco/images", frames, prefix="D:\\clips\\")
+    x.put_voc(tmp_path / "voc/Annotations", tmp_path / "voc/JPEGImages", frames)
+    assert x.everything(tmp_path / "coco") == x.everything(tmp_path / "voc") == x.expected(frames)
+
+
+def test_a_val_folder_whose_labels_are_lost_is_not_passed_over_in_silence(tmp_path):
+    tools.roboflow_keras(tmp_path)
+    x.put(tmp_path / "valid/_annotations.txt", "")
+    with pytest.raises(UserError, match="val has no usable image"):
+        x.load(tmp_path)
+    (tmp_path / "valid/_annotations.txt").unlink()
+    assert "valid holds images, but no labels" in x.load(tmp_path).describe()
+
+
 def test_stale_lists_are_ignored_with_a_notice(tmp_path):
     tools.fiftyone_voc(tmp_path)
     x.put_list(tmp_path / "ImageSets/Main/train.txt", TEST)

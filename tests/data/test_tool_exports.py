@@ -130,6 +130,13 @@ def cvat_coco_project(root):
 
 
 @export
+def cvat_coco_project_with_images_in_no_split(root):
+    for name, some in splits("Train", "default"):
+        x.put_coco(root / f"annotations/instances_{name}.json", root / "images" / name, some)
+    return TWO
+
+
+@export
 def cvat_coco_task_for_each_split(root):
     for name, some in splits("train", "val"):
         x.put_coco(root / name / "annotations/instances_default.json", root / name / "images", same_names(some))
@@ -312,8 +319,9 @@ def ultralytics(root):
 @export
 def ultralytics_with_folders_that_only_the_yaml_explains(root):
     for name, some in (("monday", TRAIN[:2]), ("tuesday", TRAIN[2:]), ("friday", VAL)):
-        x.put_yolo(root / "labels" / name, root / "images" / name, some)
-    x.put(root / "data.yaml", "train: [images/monday, images/tuesday]\nval: D:\\pets\\images\\friday\n" + NAMES_YAML)
+        x.put_yolo(root / "datasets/pets/labels" / name, root / "datasets/pets/images" / name, some)
+    settings = "path: ../datasets/pets\ntrain: [images/monday, images/tuesday]\nval: D:\\pets\\images\\friday\n"
+    x.put(root / "cfg/data.yaml", settings + NAMES_YAML)
     return TWO
 
 

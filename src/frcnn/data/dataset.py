@@ -131,6 +131,7 @@ def _load(
     splits = _read(plan, layout, reader, config)
     origins = {split: [source.location for source in sources] for split, sources in plan.items()}
     if derived == "held out":
+        layout.mention_unlabelled_val()
         fraction = config.get("val_fraction", 0.2)
         splits["train"], splits["val"] = hold_out(splits["train"], fraction, reader.inspector)
         origins["val"] = []

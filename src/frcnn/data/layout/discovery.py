@@ -13,18 +13,26 @@ from frcnn.data.layout.site import Item, Site, Source
 from frcnn.data.layout.tree import stem_of
 from frcnn.data.layout.vocabulary import fold, is_label_folder, is_plain_split, is_structural, role_of
 
+_MOST_TEXTS = 200  # other text files of a folder that are looked into
+
 
 def find_sources(site: Site) -> list[Source]:
     """Every label file that holds many images, and every folder of label files. Split lists are not applied."""
     sources = [file_source(site, "coco", file) for file in sniffing.coco_files(site)]
     files: dict[str, dict[Path, list[str]]] = {"voc": {}, "yolo": {}}
+    texts: list[Path] = []
     for folder, names in site.tree.others.items():
         files["voc"][folder] = sniffing.voc_files(site, folder)
         files["yolo"][folder] = sniffing.yolo_files(site, folder)
         taken = set(files["yolo"][folder])
-        texts = [name for name in names if name.lower().endswith(".txt") and name not in taken]
-        lists = [folder / name for name in texts[:200] if not is_name_list(name)]
-        sources += [file_source(site, "lines", file) for file in lists if sniffing.is_image_list(file)]
+        others = [name for name in names if name.lower().endswith(".txt") and name not in taken]
+        texts += [folder / name for name in others[:_MOST_TEXTS] if not is_name_list(name)]
+    # A damaged list must be reported, not passed over: it is known by the name of a sound one in another split.
+    listing = {file.name for file in texts if sniffing.is_image_list(file)}
+    lists = [
+        file for file in texts if file.name in listing and (role_of(file.parent.name) or sniffing.is_image_list(file))
+    ]
+    sources += [file_source(site, "lines", file) for file in lists]
     sources += _folder_sources(site, "voc", files["voc"])
     sources += _with_backgrounds(list(_folder_sources(site, "yolo", files["yolo"])))
     shared = Path(os.path.commonpath([source.location for source in sources])) if sources else site.root

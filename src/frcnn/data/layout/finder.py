@@ -25,10 +25,12 @@ class _Folder:
         inside = path.relative_to(root if path.is_relative_to(root) else path.parent).parts
         self.role = next((role_of(part) for part in reversed(inside) if role_of(part)), None)
         self.is_split = any(map(is_plain_split, inside))
+        self.telling = _telling(self.parts)
         self.named_for_images = any(map(is_image_folder, inside))
 
 
 _File = tuple[_Folder, str]
+_FEW = 8
 
 
 class Finder:
@@ -41,6 +43,7 @@ class Finder:
     def __init__(self, files: Mapping[Path, list[str]], root: Path, trusted: Iterable[Path] = ()) -> None:
         self.files = files
         self._folders = [_Folder(path, root, path in trusted) for path in files]
+        self._by_folder: dict[int, dict[str, list[_File]]] = {}
         self._folder_names = {folder.parts[-1] for folder in self._folders if not is_image_folder(folder.parts[-1])}
 
     @cached_property
@@ -65,13 +68,26 @@ class Finder:
         """The file for each name in a label file that lies in the folder `near` and holds the split `role`."""
         search = _Search(near, role, self._folder_names)
         written = [reference.strip().replace("\\", "/").rpartition("/") for reference in references]
-        choices = [search.best(folders, name, self._namesakes(name)) for folders, _, name in written]
+        choices = [search.best(folders, name, self._likely(folders, name, near)) for folders, _, name in written]
         search.learn_from(choice[0][0] for choice in choices if len(choice) == 1)
         found = [
             search.verdict(folders, name, choice) for (folders, _, name), choice in zip(written, choices, strict=True)
         ]
         _settle_rival_claims(found, written)
         return found
+
+    def _likely(self, written: str, name: str, near: Path) -> list[_File]:
+        """The namesakes, but of very many (a frame's name in each video's folder) only those whose folders agree."""
+        files = self._namesakes(name)
+        if len(files) <= _FEW:
+            return files
+        if id(files) not in self._by_folder:
+            index = self._by_folder[id(files)] = defaultdict(list)
+            for file in files:
+                for key in _folder_keys(str(file[0].path), file[0].telling):
+                    index[key].append(file)
+        keys = _folder_keys(os.path.normpath(f"{near}/{written}"), _telling(fold(written).split("/")))
+        return next((self._by_folder[id(files)][key] for key in keys if key in self._by_folder[id(files)]), files)
 
     def _namesakes(self, name: str) -> list[_File]:
         for spelling in (name, unquote(name).rpartition("/")[2]) if "%" in name else (name,):
@@ -134,14 +150,14 @@ class _Search:
 
     def _doubt(self, written: str, folder: _Folder) -> str:
         telling = _telling(fold(written).split("/"))
-        if _shared(telling[::-1], _telling(folder.parts)[::-1]):
+        if _shared(telling[::-1], folder.telling[::-1]):
             return ""
         if telling and telling[-1] in self.folder_names:
             return "lies in another folder"
         if folder.trusted:
             return ""
         if self.has_own_images and folder.is_split and roles_clash(self.role, folder.role):
-            return "belongs to another split"
+            return "belongs to another split (to allow that, list both folders in data.images)"
         return "lies apart from the other images" if self._nearness(folder) < self.usual_nearness else ""
 
     def _rank(self, written: str, folder: _Folder) -> tuple[int, ...]:
@@ -149,7 +165,7 @@ class _Search:
             parts = fold(written).split("/")
             self._ranks[written, folder] = (
                 Path(os.path.normpath(self.near / written)) == folder.path,
-                _shared(_telling(parts)[::-1], _telling(folder.parts)[::-1]),
+                _shared(_telling(parts)[::-1], folder.telling[::-1]),
                 not roles_clash(self.role, folder.role),
                 self._nearness(folder),
                 folder.role == self.role,
@@ -178,6 +194,11 @@ def _settle_rival_claims(found: list[str | NotFound], written: list[tuple[str, s
         for index in indices:
             if winners != [names[index]]:
                 found[index] = NotFound(f"{path} would have to serve for several different names")
+
+
+def _folder_keys(path: str, telling: list[str]) -> list[str]:
+    """The most exact first."""
+    return [path, *("/".join(telling[-count:]) for count in (3, 2, 1) if count <= len(telling))]
 
 
 def _telling(parts: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Splits that are declared: by lists of names (ImageSets/Main, train.txt), in data.yaml or in obj.data."""
+"""Applying declared splits to folders of label files."""
 
 import os
 import re
@@ -6,26 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from frcnn.data.findings import plural
-from frcnn.data.formats.names import is_name_list, read_darknet_settings, read_yaml
 from frcnn.data.formats.text import MAX_DATASET_FILE_BYTES, read_lines
+from frcnn.data.layout.declarations import Declaration, declarations
 from frcnn.data.layout.discovery import placed
 from frcnn.data.layout.finder import Finder
-from frcnn.data.layout.site import Item, Site, Source, is_darknet_settings, is_yolo_settings
-from frcnn.data.layout.sniffing import first_line
-from frcnn.data.layout.tree import stem_of
-from frcnn.data.layout.vocabulary import fold, is_plain_split, is_structural, role_of
+from frcnn.data.layout.site import Item, Site, Source
+from frcnn.data.layout.vocabulary import is_structural, role_of
 
 _MARKED = re.compile(r"(.*\S)\s+(-1|0|\+?1)")  # a line of a list for one class: the name, and whether it shows one
-_OTHER_TASKS = {"action", "layout", "segmentation"}
-
-
-class _Declared(NamedTuple):
-    name: str
-    location: Path
-    targets: tuple[Path, ...]  # lists, or folders of images
 
 
 def apply_lists(site: Site, sources: list[Source]) -> list[Source]:
@@ -36,7 +26,7 @@ def apply_lists(site: Site, sources: list[Source]) -> list[Source]:
         folders = [source for source in sources if source.format == format_name]
         if folders:
             by_pool = defaultdict(list)
-            for declared in _declarations(site, format_name, taken):
+            for declared in declarations(site, format_name, taken):
                 base = _base_of(declared.location, sources)
                 if any(source.location.is_relative_to(base) for source in folders):
                     by_pool[base].append(declared)
@@ -55,7 +45,7 @@ def from_list(file: Path, sources: list[Source]) -> list[Source]:
     base = _base_of(file, [source for source in sources if source.items])
     for format_name in ("voc", "yolo"):
         if folders := [each for each in sources if each.format == format_name and each.location.is_relative_to(base)]:
-            found += _Pool(base, folders).split([_Declared(file.stem, file, (file,))], warn=False)
+            found += _Pool(base, folders).split([Declaration(file.stem, file, (file,))], warn=False)
     return found
 
 
@@ -69,59 +59,6 @@ def items_in(folder: Path, source: Source) -> list[Item]:
         return not isinstance(item.image, str) and (item.label or "").rpartition(os.sep)[0] in beside
 
     return [item for item in source.items if item in inside or lacks_its_image(item)]
-
-
-def _declarations(site: Site, format_name: str, taken: set[str | None]) -> Iterator[_Declared]:
-    settled = list(dict.fromkeys(_from_settings(site))) if format_name == "yolo" else []
-    yield from {(role_of(each.name), each.targets): each for each in settled}.values()
-    used = {target for each in settled for target in each.targets}
-    for folder, names in site.tree.others.items():
-        parts = [fold(part) for part in folder.parts[-2:]]
-        if parts[0] == "imagesets" and parts[-1] in _OTHER_TASKS:
-            continue
-        roles = {role_of(each.name) for each in settled if folder.is_relative_to(each.location.parent)}
-        for name in names:
-            if not name.lower().endswith(".txt") or f"{folder}{os.sep}{name}" in taken or is_name_list(name):
-                continue
-            role, file = role_of(name) or role_of(stem_of(name).rpartition("_")[2]), folder / name
-            is_list = (role and _may_be_list(site, file)) or "imagesets" in parts or fold(name) == "default.txt"
-            if is_list and file not in used and role not in roles:
-                yield _Declared(stem_of(name), file, (file,))
-
-
-def _may_be_list(site: Site, file: Path) -> bool:
-    """Unless its name is plainly a split's, it must start with an image's: train_log.txt is no list."""
-    line = first_line(file).replace("\\", "/").rpartition("/")[2]
-    return is_plain_split(file.name) or any(site.finder.knows(name) for name in (line, line.rpartition(" ")[0].strip()))
-
-
-def _from_settings(site: Site) -> Iterator[_Declared]:
-    files = [(file, read_yaml) for file in site.tree.files(".yaml", ".yml") if is_yolo_settings(file)]
-    files += [(file, read_darknet_settings) for file in site.tree.files(".data") if is_darknet_settings(file)]
-    for file, read in files:
-        for key, value in read(file).items():
-            written = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
-            written = [each for each in written if each not in ("", "null", "~", "None")]
-            if not role_of(key) or not written:
-                continue
-            targets = {each: _nearest(each, file.parent, site.root) for each in written}
-            for missing in (each for each, target in targets.items() if target is None):
-                site.findings.notice(f"{file} gives `{key}: {missing}`, which is not there, so that is ignored.")
-            if found := tuple(target for target in targets.values() if target is not None):
-                yield _Declared(key, found[0] if len(found) == 1 and found[0].is_file() else file, found)
-
-
-def _nearest(written: str, folder: Path, root: Path) -> Path | None:
-    """The longest end of a path from another machine that exists here."""
-    parts = [part for part in written.replace("\\", "/").split("/") if part.strip(".") and ":" not in part]
-    bases = [each for each in (folder, *folder.parents) if each.is_relative_to(root)]
-    for start in range(len(parts)):
-        if start and role_of(parts[start - 1]) and is_structural(parts[start - 1]):
-            break  # without its split's name, `valid/images` would be some other folder
-        for base in bases:
-            if os.path.exists(path := base.joinpath(*parts[start:])):  # noqa: PTH110 (Path.exists can raise)
-                return path
-    return None
 
 
 def _base_of(location: Path, folders: list[Source]) -> Path:
@@ -144,9 +81,9 @@ class _Pool:
             listing[folder].append(name)
         self.labels = Finder({Path(folder): names for folder, names in listing.items()}, self.site.root)
 
-    def split(self, declarations: list[_Declared], *, warn: bool) -> Iterator[Source]:
-        per_class = [each for each in declarations if self._is_per_class(each)]
-        plain = [each for each in declarations if each not in per_class]
+    def split(self, lists: list[Declaration], *, warn: bool) -> Iterator[Source]:
+        per_class = [each for each in lists if self._is_per_class(each)]
+        plain = [each for each in lists if each not in per_class]
         roles = set()
         for declared in plain:
             items, stale = [], []
@@ -166,7 +103,7 @@ class _Pool:
         if "train" not in roles and "trainval" not in roles:
             yield from self._merge([each for each in per_class if role_of(_split_of(each)) not in roles])
 
-    def _is_per_class(self, declared: _Declared) -> bool:
+    def _is_per_class(self, declared: Declaration) -> bool:
         if "_" not in declared.name or declared.targets != (declared.location,):
             return False
         lines = _lines(declared.location)
@@ -181,7 +118,7 @@ class _Pool:
         match = _MARKED.fullmatch(line)
         return None if match is None or self.labels.knows(line.rpartition("/")[2]) else match
 
-    def _merge(self, lists: list[_Declared]) -> Iterator[Source]:
+    def _merge(self, lists: list[Declaration]) -> Iterator[Source]:
         """VoTT splits each class apart, so lists may disagree. One that says the class is present has the say."""
         claims: dict[str, dict[str, bool]] = defaultdict(dict)
         for declared in lists:
@@ -203,7 +140,7 @@ class _Pool:
             location = next(each.location for each in lists if _split_of(each) == split)
             found = self._find(names, split)
             if any(item and item.label for item in found.values()):
-                source = self._source(_Declared(split, location, ()), [item for item in found.values() if item])
+                source = self._source(Declaration(split, location, ()), [item for item in found.values() if item])
                 yield replace(source, stale=tuple((location, name) for name, item in found.items() if not item))
             else:
                 self.site.findings.notice(f"The split list {location} matches no labelled file, so it is ignored.")
@@ -218,7 +155,7 @@ class _Pool:
             found[name] = known[0] if known else Item(None, image) if isinstance(image, str) else None
         return found
 
-    def _source(self, declared: _Declared, items: list[Item]) -> Source:
+    def _source(self, declared: Declaration, items: list[Item]) -> Source:
         around = placed(replace(self.folders[0], location=self.base / "_"), self.site.root.parent)
         role = role_of(declared.name)
         if role is None and around.role is not None and is_structural(self.base.name):  # train/ImageSets/Main/default
@@ -229,7 +166,7 @@ class _Pool:
         return replace(self.folders[0], location=declared.location, home=home, name=name, role=role, items=unique)
 
 
-def _split_of(declared: _Declared) -> str:
+def _split_of(declared: Declaration) -> str:
     return declared.name.rpartition("_")[2]
 
 

@@ -1,7 +1,6 @@
 """Which sources make up train, val and test: those that the settings name, or else those that the layout shows."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 
 from frcnn import shell
 from frcnn.data.findings import Findings, some
+from frcnn.data.layout.candidates import alternatives, ambiguity, dataset_key, datasets, is_voc_year, relative
 from frcnn.data.layout.discovery import file_source, find_sources, placed
 from frcnn.data.layout.lists import apply_lists, from_list, items_in
 from frcnn.data.layout.site import FORMATS, Site, Source
@@ -45,6 +45,16 @@ class Layout:
         names = [_qualified(source, self._listed) for source in self._listed]
         return f"{self.root} has: {some(names, 12)}." if names else ""
 
+    def mention_unlabelled_val(self) -> None:
+        """Before validation is held out, say why a folder that looks like it is not used."""
+        if self.site is not None and not self.given["train"] and all(each.role != "val" for each in self._listed):
+            for folder in self.site.tree.images:
+                if any(
+                    role_of(part) == "val" and is_plain_split(part) for part in folder.relative_to(self.site.root).parts
+                ):
+                    self.findings.notice(f"{folder} holds images, but no labels were found that make them a split.")
+                    return
+
     def _from_layout(self, split: str) -> list[Source]:
         if self.site is None:
             return []
@@ -75,14 +85,14 @@ class Layout:
     def _only(self, split: str, options: list[Source]) -> Source:
         plain = [each for each in options if is_plain_split(each.name)]
         if len(options) > 1 and len(plain) != 1:
-            raise self._ambiguity(f"{len(options)} candidates for {split}", split, [[each] for each in options])
+            raise ambiguity(f"{len(options)} candidates for {split}", split, [[each] for each in options], self.root)
         return (plain or options)[0]
 
     def _mention_unused(self, train: list[Source]) -> None:
         unused = [each for each in self._dataset if each not in train and not is_plain_split(each.name)]
         unused = [each for each in unused if each.role in (None, "train") and not self._named_elsewhere(each, "train")]
         if unused:
-            where = some([self._relative(each.location) for each in unused])
+            where = some([relative(self.root, each.location) for each in unused])
             self.findings.notice(f"Not used: {where}. Name it in data.train, data.val or data.test to use it.")
 
     @cached_property
@@ -99,8 +109,8 @@ class Layout:
         """The sources of the one dataset under the root, or of the one that a named split belongs to."""
         assert self.site is not None
         named = [source for split in SPLITS if self.given[split] for source in self.sources(split)]
-        candidates = _datasets(self._listed)
-        keys = {_dataset_key(source) for source in named if source.site is self.site}
+        candidates = datasets(self._listed)
+        keys = {dataset_key(source) for source in named if source.site is self.site}
         chosen = [members for key, members in candidates.items() if key in keys] or list(candidates.values())
         if self.given["train"] and len(chosen) != 1:
             return []
@@ -108,8 +118,8 @@ class Layout:
             wanted = FORMATS[self.format] if self.format else "COCO, VOC or YOLO"
             raise UserError(f"data.root: {self.root} holds no {wanted} labels.\n{explain_absence(self.site.tree)}")
         if len(chosen) > 1:
-            chosen = [option for members in chosen for option in _alternatives(members)]
-            raise self._ambiguity(f"{len(chosen)} datasets", "train", chosen)
+            chosen = [option for members in chosen for option in alternatives(members)]
+            raise ambiguity(f"{len(chosen)} datasets", "train", chosen, self.root)
         return chosen[0]
 
     def _resolve(self, split: str, text: str) -> list[Source]:
@@ -133,9 +143,9 @@ class Layout:
             or [each for each in among if fold(each.name).rstrip("0123456789") == name]
             or [each for each in among if name.isalpha() and is_plain_split(name) and each.role == role_of(name)]
         )
-        years = {fold(each.home.name) for each in found if _is_voc_year(each)}
+        years = {fold(each.home.name) for each in found if is_voc_year(each)}
         if len(found) > 1 and len(years) < len(found):
-            raise self._ambiguity(f"{len(found)} splits called {text}", split, [[each] for each in found])
+            raise ambiguity(f"{len(found)} splits called {text}", split, [[each] for each in found], self.root)
         return found
 
     def _from_file(self, split: str, file: Path) -> Source:
@@ -167,7 +177,9 @@ class Layout:
             found = [each for each in fitting if each.role == split] or fitting or found
         joinable = len({(each.format, each.role) for each in found}) == 1 and all(each.items for each in found)
         if len(found) > 1 and not joinable:
-            raise self._ambiguity(f"{len(found)} candidates for {split}", split, [[each] for each in found], folder)
+            raise ambiguity(
+                f"{len(found)} candidates for {split}", split, [[each] for each in found], self.root, folder
+            )
         return found
 
     def _site_of(self, folder: Path) -> Site:
@@ -177,52 +189,6 @@ class Layout:
             images = self.image_folders
             self._sites[folder] = Site(folder, self.findings, image_folders=images, widen=True, fallback=self.site)
         return self._sites[folder]
-
-    def _ambiguity(self, what: str, split: str, options: list[list[Source]], where: Path | None = None) -> UserError:
-        lines = [f"{where or self.root} holds {what}. Choose with one of these:"]
-        for members in options[:20]:
-            first = next((each for each in members if each.role == split), members[0])
-            others = [each for option in options if option is not members for each in option]
-            if first.site.tree.has_images_below(first.home) and not any(
-                each.location.is_relative_to(first.home) for each in others
-            ):
-                key, value = "data.root", shell.short_path(first.home)
-            elif all(each.format != first.format for each in others):
-                key, value = "data.format", first.format
-            else:
-                key, value = f"data.{split}", self._relative(first.location)
-            holds = some([self._relative(each.location) for each in members], 3)
-            lines.append(f"  {shell.join(shell.override(key, value))}  ({FORMATS[first.format]}: {holds})")
-        if len({each.format for option in options for each in option}) == 1 and all(len(o) == 1 for o in options):
-            both = [self._relative(option[0].location) for option in options[:20]]
-            lines.append(f"If they belong together, join them: {shell.join(shell.override(f'data.{split}', both))}")
-        if not any(each.role for option in options for each in option):
-            lines.append("If they are splits of one dataset, name them in data.train, data.val and data.test.")
-        return UserError("\n".join(lines))
-
-    def _relative(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix() if self.root and path.is_relative_to(self.root) else str(path)
-
-
-def _datasets(sources: list[Source]) -> dict[tuple[str, Path | None], list[Source]]:
-    grouped = defaultdict(list)
-    for source in sources:
-        grouped[_dataset_key(source)].append(source)
-    return grouped
-
-
-def _alternatives(members: list[Source]) -> list[list[Source]]:
-    """Several sources, none of which is a split, are as many datasets."""
-    return [members] if any(each.role for each in members) else [[each] for each in members]
-
-
-def _dataset_key(source: Source) -> tuple[str, Path | None]:
-    """The years of the VOC challenge are one dataset."""
-    return source.format, None if _is_voc_year(source) else source.home
-
-
-def _is_voc_year(source: Source) -> bool:
-    return source.format == "voc" and bool(re.fullmatch(r"voc20\d\d", fold(source.home.name)))
 
 
 def _qualified(source: Source, among: Sequence[Source]) -> str:

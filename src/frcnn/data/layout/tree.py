@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from frcnn.data.images import IMAGE_SUFFIXES
@@ -30,7 +31,11 @@ class Tree:
             yield from (folder / name for name in names if name.lower().endswith(suffixes))
 
     def has_images_below(self, folder: Path) -> bool:
-        return any(each.is_relative_to(folder) for each in self.images)
+        return folder in self._above_images
+
+    @cached_property
+    def _above_images(self) -> set[Path]:
+        return {each for folder in self.images for each in (folder, *folder.parents)}
 
 
 def walk(root: Path, anchor: Path | None = None, enter: Callable[[Path], bool] = lambda _: True) -> Tree:
