@@ -7,6 +7,7 @@ min_size: auto
 max_size: auto
 strides: [8, 16, 32]
 anchor_sizes: auto
+refine: true
 score_floor: 0.01
 fpn: {channels: 96}
 rpn: {train_before_nms: 500, train_proposals: 500, test_before_nms: 300, test_proposals: 300}

@@ -12,6 +12,8 @@ strides: [4, 8, 16, 32]
 anchor_sizes: [[32], [64], [128], [256], [512]]
 anchor_ratios: [0.5, 1.0, 2.0]
 
+refine: false
+test_flip: false
 score_floor: 0.05
 nms_iou: 0.5
 max_detections: 100

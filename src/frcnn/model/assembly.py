@@ -50,6 +50,7 @@ def assemble(settings: Settings, num_classes: int, *, load_pretrained: bool) -> 
         backbone=Backbone(body=body, fpn=fpn, tuned=settings["tuned"]),
         rpn=_rpn(settings, channels),
         roi_heads=_roi_heads(settings, network, channels, num_classes),
+        test_flip=settings["test_flip"],
         tuned=settings["tuned"],
     )
 
@@ -98,6 +99,7 @@ def _roi_heads(settings: Settings, network: nn.Module, channels: int, num_classe
         matcher=Matcher(background_iou=roi["object_iou"], object_iou=roi["object_iou"], keep_best=False),
         sampler=Sampler(count=roi["samples"], object_fraction=roi["object_fraction"]),
         box_loss=BoxLoss(kind=roi["box_loss"], beta=roi["box_beta"], weight=roi["box_weight"]),
+        refine=settings["refine"],
         score_floor=settings["score_floor"],
         nms_iou=settings["nms_iou"],
         max_detections=settings["max_detections"],

@@ -50,5 +50,10 @@ def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return boxes[..., :2] + 0.5 * size, size
 
 
+def mirror(boxes: Tensor, width: int) -> Tensor:
+    x1, y1, x2, y2 = boxes.unbind(-1)
+    return torch.stack([width - x2, y1, width - x1, y2], -1)
+
+
 def has_sides(boxes: Tensor, at_least: float) -> Tensor:
     return (boxes[..., 2] - boxes[..., 0] >= at_least) & (boxes[..., 3] - boxes[..., 1] >= at_least)

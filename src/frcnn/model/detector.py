@@ -43,11 +43,11 @@ class Preprocess(nn.Module):
 
 class FasterRCNN(nn.Module):
     def __init__(
-        self, *, preprocess: Preprocess, backbone: Backbone, rpn: RPN, roi_heads: RoIHeads, tuned: bool
+        self, *, preprocess: Preprocess, backbone: Backbone, rpn: RPN, roi_heads: RoIHeads, test_flip: bool, tuned: bool
     ) -> None:
         super().__init__()
         self.preprocess, self.backbone, self.rpn, self.roi_heads = preprocess, backbone, rpn, roi_heads
-        self.tuned = tuned
+        self.test_flip, self.tuned = test_flip, tuned
         # Whether tuned or not: fused optimisers need a restored state to be laid out like its parameter.
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -62,7 +62,8 @@ class FasterRCNN(nn.Module):
         """What each image shows, with boxes scaled to its output size."""
         with self._evaluating():
             features = self.features(images)
-            return self.roi_heads.detections(features, self.rpn.proposals(features), output_sizes)
+            mirrored = self.features([image.flip(2) for image in images]) if self.test_flip else None
+            return self.roi_heads.detections(features, mirrored, self.rpn.proposals(features), output_sizes)
 
     def features(self, images: Sequence[Tensor]) -> Features:
         canvas = self.preprocess(images)

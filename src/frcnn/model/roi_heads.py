@@ -5,13 +5,14 @@ Shapes: N images, R proposals, S sampled proposals, F features, K classes (class
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import batched_nms, generalized_box_iou_loss
 
-from frcnn.model.boxes import BoxCoder, full_precision, has_sides
+from frcnn.model.boxes import BoxCoder, full_precision, has_sides, mirror
 from frcnn.model.layers import run
 from frcnn.model.matching import UNUSED, Matcher, Sampler, Truth
 from frcnn.model.pooling import Pooler
@@ -55,6 +56,7 @@ class RoIHeads(nn.Module):
         matcher: Matcher,
         sampler: Sampler,
         box_loss: BoxLoss,
+        refine: bool,
         score_floor: float,
         nms_iou: float,
         max_detections: int,
@@ -63,7 +65,8 @@ class RoIHeads(nn.Module):
         super().__init__()
         self.pooler, self.box_head, self.box_predictor = pooler, box_head, box_predictor
         self.coder, self.matcher, self.sampler, self.box_loss = coder, matcher, sampler, box_loss
-        self.score_floor, self.nms_iou, self.max_detections, self.tuned = score_floor, nms_iou, max_detections, tuned
+        self.score_floor, self.nms_iou, self.max_detections = score_floor, nms_iou, max_detections
+        self.refine, self.tuned = refine, tuned
 
     def losses(self, features: Features, proposals: Proposals, truth: Truth) -> dict[str, Tensor]:
         # The objects themselves are candidates too, so that there are positives from the first step.
@@ -84,23 +87,38 @@ class RoIHeads(nn.Module):
             "loss_box_reg": (self.box_loss(deltas, boxes, gt_boxes, self.coder) * is_object).sum() / count,
         }
 
-    def detections(self, features: Features, proposals: Proposals, output_sizes: Sequence[Size]) -> list[Detections]:
-        return [
-            self._detect(features, proposals.boxes[image][proposals.logits[image] > -torch.inf], image, output_size)
-            for image, output_size in enumerate(output_sizes)
-        ]
+    def detections(
+        self, features: Features, mirrored: Features | None, proposals: Proposals, output_sizes: Sequence[Size]
+    ) -> list[Detections]:
+        """`mirrored`, the features of the mirror images, gives each proposal a second opinion."""
+        found = []
+        for image, output_size in enumerate(output_sizes):
+            predict = partial(self._predict, features, mirrored, image)
+            scores, boxes, vectors = predict(proposals.boxes[image][proposals.logits[image] > -torch.inf])
+            if self.refine:  # a second look from the better box; its scores would rank duplicates too high
+                best_boxes = boxes[torch.arange(boxes.shape[0], device=boxes.device), scores.argmax(1)]
+                _, boxes, _ = predict(best_boxes)
+            found.append(self._select(scores, boxes, vectors, features.sizes[image], output_size))
+        return found
 
-    def _detect(self, features: Features, proposals: Tensor, image: int, output_size: Size) -> Detections:
+    def _predict(
+        self, features: Features, mirrored: Features | None, image: int, proposals: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """(R, K - 1) scores, (R, K - 1, 4) boxes and (R, F) vectors"""
+        size = features.sizes[image]
         vectors = self._vectors(features, proposals, torch.full_like(proposals[:, 0], image, dtype=torch.int64))
         logits, deltas = self.box_predictor(vectors)
         scores = logits.softmax(1)[:, 1:]
-        sources, labels = torch.where(scores > self.score_floor)
-        scores, size = scores[sources, labels], features.sizes[image]
-        boxes = self.coder.clip(self.coder.decode(deltas[sources, labels + 1], proposals[sources]), size)
+        boxes = self.coder.clip(self.coder.decode(deltas[:, 1:], proposals[:, None]), size)
+        if mirrored is not None:
+            other_scores, other_boxes, _ = self._predict(mirrored, None, image, mirror(proposals, size[1]))
+            scores, boxes = (scores + other_scores) / 2, (boxes + mirror(other_boxes, size[1])) / 2
+        return scores, boxes, vectors
 
-        usable = torch.where(has_sides(boxes, 1e-2))[0]
-        boxes = self.coder.rescale(boxes, size, output_size)
-        kept = usable[batched_nms(boxes[usable], scores[usable], labels[usable], self.nms_iou)[: self.max_detections]]
+    def _select(self, scores: Tensor, boxes: Tensor, vectors: Tensor, size: Size, output_size: Size) -> Detections:
+        sources, labels = torch.where((scores > self.score_floor) & has_sides(boxes, 1e-2))
+        scores, boxes = scores[sources, labels], self.coder.rescale(boxes[sources, labels], size, output_size)
+        kept = batched_nms(boxes, scores, labels, self.nms_iou)[: self.max_detections]
         return Detections(boxes[kept], scores[kept], labels[kept], full_precision(vectors[sources[kept]]))
 
     def _vectors(self, features: Features, boxes: Tensor, images: Tensor) -> Tensor:
