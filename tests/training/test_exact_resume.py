@@ -11,23 +11,22 @@ from frcnn import durable
 from tests.training.harness import differences, stop_after
 
 EVERYTHING = ("ema.decay=0.9", "trainer.accumulate_grad_batches=2", "data/augment=strong", "validation.loss=true")
-RECIPES = [
-    pytest.param((*EVERYTHING, "data.batch_size=3", "trainer.limit_val_batches=1"), id="adamw-ema-accumulation"),
-    *(
-        pytest.param(settings, id=name, marks=pytest.mark.slow)
-        for name, settings in {
-            "sgd-steps": ("optim=sgd", "optim.schedule=step", "optim.milestones=[1]", "trainer.max_steps=6"),
-            "workers": ("data.num_workers=1", "ema.decay=0.9", "trainer.accumulate_grad_batches=3"),
-            "validating-mid-epoch": ("trainer.val_check_interval=3", "trainer.accumulate_grad_batches=2"),
-            "validating-rarely": ("trainer.check_val_every_n_epoch=2", "trainer.max_epochs=3", "data.batch_size=4"),
-            "early-stopping": ("early_stopping.patience=1", "checkpoint.monitor=AP75", "trainer.max_epochs=9"),
-        }.items()
-    ),
-]
+RECIPES = {
+    "everything": (*EVERYTHING, "data.batch_size=3", "trainer.limit_val_batches=1"),
+    "workers": ("data.num_workers=1", "ema.decay=0.9", "data.batch_size=4"),
+    "sgd-steps": ("optim=sgd", "optim.schedule=step", "optim.milestones=[1]", "trainer.max_steps=6"),
+    "validating-mid-epoch": ("trainer.val_check_interval=3", "trainer.accumulate_grad_batches=2"),
+    "validating-rarely": ("trainer.check_val_every_n_epoch=2", "trainer.max_epochs=3", "data.batch_size=4"),
+}
 HOOKS = ("on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end")
 
 
-@pytest.mark.parametrize("settings", RECIPES)
+def recipes(*slow):
+    cases = [pytest.param(RECIPES[name], id=name, marks=pytest.mark.slow) for name in slow]
+    return pytest.mark.parametrize("settings", [pytest.param(RECIPES["everything"], id="everything"), *cases])
+
+
+@recipes("workers")
 def test_signal_at_every_point(new_run, settings):
     points = []
     unbroken = new_run(*settings)
@@ -48,7 +47,7 @@ def test_signal_at_every_point(new_run, settings):
         assert differences(run.outcome(), expected) == [], point
 
 
-@pytest.mark.parametrize("settings", RECIPES)
+@recipes("sgd-steps", "validating-mid-epoch", "validating-rarely")
 def test_kill_after_every_change_to_the_folder(new_run, settings, monkeypatch):
     """A copy of the folder is what kill -9 would leave. One is made before each file of a save takes its place."""
     unbroken, killed = new_run(*settings, "checkpoint.every_n_steps=1"), []

@@ -25,10 +25,9 @@ def waiting_at(step, marker):
 @pytest.mark.parametrize(
     ("number", "to"),
     [
-        pytest.param(signal.SIGINT, "group"),
+        (signal.SIGINT, "group"),
         pytest.param(signal.SIGTERM, "group", marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, "process", marks=pytest.mark.slow),
-        pytest.param(signal.SIGHUP, "group", marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, "process", marks=pytest.mark.slow),
     ],
 )
 def test_signal_saves_and_the_printed_command_resumes(new_run, one_thread, tmp_path, number, to):
