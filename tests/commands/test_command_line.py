@@ -117,13 +117,27 @@ def test_a_mistake_is_explained_in_a_few_lines_and_leaves_nothing(frcnn_cli, tmp
 
 @pytest.mark.parametrize(
     ("content", "explanation"),
-    [("optim: {lrr: 1}", "Did you mean optim.lr?"), ("optim: {lr: [1", "mine.yaml"), ("seed: one", "seed must be")],
+    [
+        ("optim: {lrr: 1}", "Did you mean optim.lr?"),
+        ("optim: {lr: [1", "mine.yaml"),
+        ("seed: one", "seed must be"),
+        ("defaults: 3", "experiment/mine"),
+        ("# März", "UTF-8"),
+    ],
 )
 def test_a_users_own_experiment_is_checked_too(frcnn_cli, tmp_path, content, explanation):
     (tmp_path / "experiment").mkdir()
-    (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{content}\n")
+    (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{content}\n", encoding="latin-1")
     status, output = frcnn_cli("train", "--config-dir", ".", "experiment=mine")
     assert status == 2 and explanation in output
+
+
+@pytest.mark.parametrize("content", ["seed: 1", "\ufeff# @package _global_\ndefaults: [override /optim: sgd]"])
+def test_an_experiment_without_its_header_is_explained(frcnn_cli, tmp_path, content):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(content, encoding="utf-8")
+    status, output = frcnn_cli("train", "--config-dir", ".", "experiment=mine")
+    assert status == 2 and "# @package _global_" in output
 
 
 @pytest.mark.parametrize(

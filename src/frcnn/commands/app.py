@@ -97,7 +97,12 @@ def _rules(command: ModuleType) -> dict[str, Rule]:
 def _run_hydra(task: Task, line: CommandLine, overrides: list[str]) -> None:
     app = hydra.main(config_path=str(CONF), config_name=task.name, version_base="1.3")(task.run)
     with _as_hydra_expects([*_QUIET, *overrides, *line.overrides, *line.flag_words()]):
-        app()
+        try:
+            app()
+        except ValueError as error:  # how Hydra refuses a malformed config file
+            if line.is_sweep or isinstance(error, OmegaConfBaseException):  # a job's own, or explained above
+                raise
+            raise from_hydra(task.name, error) from error
     if task.failure is not None:
         raise task.failure
 

@@ -2,12 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import yaml
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
+from frcnn.dotted import within
 from frcnn.errors import UserError
 
 # What other trainers call our keys.
@@ -29,7 +30,15 @@ _SYNONYMS = {
 }
 
 
-def unknown_keys(name: str, unknown: Iterable[str], known: Collection[str]) -> UserError:
+_NO_HEADER = (
+    "the experiment's file is not read as a whole recipe.\n"
+    "Its first line must be `# @package _global_`, in UTF-8 without a byte order mark."
+)
+
+
+def unknown_keys(name: str, unknown: Collection[str], known: Collection[str]) -> UserError:
+    if "experiment" in known and any(within(key, "experiment") for key in unknown):
+        return UserError(_NO_HEADER)
     lines = []
     for key in unknown:
         below = [other for other in known if other.startswith(f"{key}.")]
@@ -75,6 +84,10 @@ def from_hydra(name: str, error: Exception) -> UserError:
         return UserError(f"{key}={values} gives several values.\nAdd -m to run once with each.{listed}")
     if found := re.match(r"Could not override '(.*?)'", message):
         return UserError(f"'{found[1]}' is not a key or group of `frcnn {name}`.\n`frcnn {name} --help` lists them.")
+    if "@experiment." in message:
+        return UserError(_NO_HEADER)
+    if isinstance(error, UnicodeDecodeError):
+        return UserError(f"a config file that the command line names is not UTF-8: {message}\nSave it as UTF-8.")
     if isinstance(error, yaml.YAMLError):
         return UserError(f"a config file is not valid YAML: {message}\nMend the file at that place.")
     if isinstance(error, OmegaConfBaseException):
