@@ -2,6 +2,7 @@
 # A few seconds that try every part of a run, without the network. It learns nothing useful.
 model:
   pretrained: false
+  frozen_stages: 0
   min_size: 64
   max_size: 96
   strides: [8]

@@ -2,10 +2,10 @@ defaults: [resnet50_fpn, _self_]
 
 name: resnet18_lite
 backbone: resnet18.a1_in1k
-frozen_stages: 3
+frozen_stages: auto
 min_size: auto
 max_size: auto
-strides: [8, 16, 32]
+strides: auto
 anchor_sizes: auto
 refine: true
 score_floor: 0.01

@@ -121,3 +121,23 @@ def test_a_timm_backbone_has_its_own_normalisation_and_frozen_stages(build):
 def test_impossible_settings_are_explained(build, override, named):
     with pytest.raises(UserError, match=named):
         build("model=resnet18_fpn", override)
+
+
+def test_refining_moves_boxes_and_keeps_scores(build, batch):
+    options, images = (SMOKE, "model.nms_iou=1", "model.score_floor=0"), batch[0][:1]
+    once, twice = (build(*options, f"model.refine={on}").detections(images, sizes(images))[0] for on in (False, True))
+    assert torch.equal(once.scores, twice.scores) and 0 < (once.boxes - twice.boxes).abs().max() < 10
+
+
+def test_the_mirrored_pass_averages_both_views(build, batch):
+    model, image = build(SMOKE, "model.test_flip=true").eval(), batch[0][0]
+    box, mirrored_box = torch.tensor([[10.0, 20, 60, 70]]), torch.tensor([[71.0, 20, 121, 70]])
+    features, mirrored = model.features([image]), model.features([image.flip(2)])
+    scores, boxes, _ = model.roi_heads._predict(features, mirrored, 0, box)
+    plain, other = (
+        model.roi_heads._predict(features, None, 0, box),
+        model.roi_heads._predict(mirrored, None, 0, mirrored_box),
+    )
+    torch.testing.assert_close(scores, (plain[0] + other[0]) / 2)
+    torch.testing.assert_close(boxes[..., 0], (plain[1][..., 0] + 131 - other[1][..., 2]) / 2)
+    assert not torch.equal(*(m.detections([image], [(96, 131)])[0].scores[:5] for m in (model, build(SMOKE))))

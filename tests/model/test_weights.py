@@ -79,7 +79,7 @@ def test_any_other_mismatch_is_an_error(build, tmp_path, override, fault):
 @pytest.mark.parametrize("content", [[1, 2], {"epoch": 3}, torch.zeros(2)])
 def test_a_file_without_weights_is_an_error(build, tmp_path, content):
     torch.save(content, tmp_path / "other.pth")
-    with pytest.raises(UserError, match="other.pth"):
+    with pytest.raises(UserError, match=r"other\.pth"):
         load_detector_weights(build(SMOKE), str(tmp_path / "other.pth"), preset="x", classes="abc")
 
 

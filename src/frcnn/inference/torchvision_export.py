@@ -81,6 +81,8 @@ class StockModel:
             return "other anchors (model.anchor_sizes, model.anchor_ratios)"
         if (settings["roi"]["pooling"], settings["roi"]["sampling_ratio"]) != ("align", 2):
             return "other pooling (model.roi.pooling, model.roi.sampling_ratio)"
+        if settings["refine"] or settings["test_flip"]:
+            return "extra passes at test time (model.refine, model.test_flip)"
         if odd := shapes(weights) ^ shapes(self._model.state_dict()):
             return f"other layers, such as {min(odd)[0]}"
         return None

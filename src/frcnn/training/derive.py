@@ -1,48 +1,70 @@
-"""Input size, anchors and run length from the training labels. The hardware has no say."""
+"""Input size, pyramid, anchors and run length from the training labels. The hardware has no say."""
 
 import math
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from frcnn.checkpoint import read_tensor_file
 from frcnn.data.catalog import Catalog
+from frcnn.dotted import Config, lookup, updated
 
-_SMALL_OBJECT_PIXELS = 24  # what all but the smallest tenth of the objects should measure at least
-_SHORT_SIDES = (256, 640)
-_IMAGES_SEEN = 3000
-_EPOCHS = (12, 60)
+_SMALL_OBJECT = 24  # pixels that the smallest objects should measure in the input
+_SHORT_SIDES = (224, 448)
+_LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees at stride 16
+_IMAGES_SEEN, _IMAGES_SEEN_PER_CLASS = 1600, 100
+_EPOCHS = (10, 40)
+_PARTS_OF_THE_NETWORK = ("model.strides", "model.frozen_stages", "model.anchor_sizes")
 
 
-def derive_settings(config: Mapping[str, Any], train: Catalog) -> dict[str, Any]:
+def derive_settings(config: Config, train: Catalog) -> dict[str, Any]:
     """A value for each key that is `auto`, by dotted name."""
-    model, derived = config["model"], dict[str, Any]()
+    derived = _from_weights(config)
+    model = updated(config, derived)["model"]
+
+    def settle(key: str, value: Any) -> Any:
+        if model[key] != "auto":
+            return model[key]
+        derived[f"model.{key}"] = value
+        return value
+
     boxes = train.boxes[~train.ignored]
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
     image_sizes = train.sizes[train.box_images()[~train.ignored]]
+    wanted = _SMALL_OBJECT / np.quantile(sides / image_sizes.min(1), 0.05) if len(sides) else 0
+    min_size = settle("min_size", _multiple_of_32(np.clip(wanted, *_SHORT_SIDES)))
+    elongation = np.quantile(train.sizes.max(1) / train.sizes.min(1), 0.9)
+    max_size = settle("max_size", _multiple_of_32(min_size * max(elongation, 4 / 3)))
 
-    min_size, max_size = model["min_size"], model["max_size"]
-    if min_size == "auto":
-        min_size = derived["model.min_size"] = _short_side(sides / image_sizes.min(1), train.sizes)
-    if max_size == "auto":
-        elongation = np.quantile(train.sizes.max(1) / train.sizes.min(1), 0.9)
-        max_size = derived["model.max_size"] = _multiple_of_32(min_size * max(elongation, 4 / 3))
-    if model["anchor_sizes"] == "auto":
-        scales = np.minimum(min_size / image_sizes.min(1), max_size / image_sizes.max(1))
-        derived["model.anchor_sizes"] = _anchor_sizes(sides * scales, len(model["strides"]) + bool(model["fpn"]))
+    sides = sides * np.minimum(min_size / image_sizes.min(1), max_size / image_sizes.max(1))
+    small, large = np.quantile(sides, [0.02, 0.98]) if len(sides) else (32, 256)
+    is_deep = large > _LARGE_OBJECT if model["anchor_sizes"] == "auto" else len(model["anchor_sizes"]) > 3
+    strides = settle("strides", [8, 16, 32] if is_deep else [8, 16])
+    settle("frozen_stages", max(0, round(math.log2(strides[-1])) - 2))  # the last two stages train
+    settle("anchor_sizes", _anchor_sizes(small, large, len(strides) + bool(model["fpn"])))
+
     if config["trainer"]["max_epochs"] == "auto":
-        derived["trainer.max_epochs"] = int(np.clip(round(_IMAGES_SEEN / len(train)), *_EPOCHS))
+        images_seen = _IMAGES_SEEN + _IMAGES_SEEN_PER_CLASS * len(train.classes)
+        derived["trainer.max_epochs"] = int(np.clip(round(images_seen / len(train)), *_EPOCHS))
     return derived
 
 
-def _short_side(relative_sides: np.ndarray, image_sizes: np.ndarray) -> int:
-    wanted = _SMALL_OBJECT_PIXELS / np.quantile(relative_sides, 0.1) if len(relative_sides) else 0
-    return _multiple_of_32(np.clip(wanted, *_SHORT_SIDES))
+def _from_weights(config: Config) -> dict[str, Any]:
+    """Weights only fit the pyramid and the anchors that they were trained with."""
+    open_keys = [key for key in _PARTS_OF_THE_NETWORK if lookup(config, key) == "auto"]
+    if not open_keys or config["weights"] in (None, "coco"):
+        return {}
+    content = read_tensor_file(Path(config["weights"]))
+    trained = content.get("frcnn", {}).get("config") if isinstance(content, dict) else None
+    if not trained or trained["model"]["name"] != config["model"]["name"]:
+        return {}
+    return {key: lookup(trained, key) for key in open_keys}
 
 
-def _anchor_sizes(sides: np.ndarray, levels: int) -> list[list[int]]:
-    low, high = np.quantile(sides, [0.02, 0.98]) if len(sides) else (32, 256)
-    sizes = np.geomspace(max(4, min(low, 32)), max(high, 256), 2 * levels)
+def _anchor_sizes(small: float, large: float, levels: int) -> list[list[int]]:
+    """Two sizes a level, in equal steps of scale over the objects' range, and wide enough for objects yet unseen."""
+    sizes = np.geomspace(np.clip(small, 8, 24), max(large, 16 * 2**levels), 2 * levels)
     return [[round(size) for size in level] for level in sizes.reshape(levels, 2).tolist()]
 
 
