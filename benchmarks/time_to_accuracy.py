@@ -1,8 +1,8 @@
 """Wall time until validation AP50 first reaches a goal: `frcnn train`'s defaults against torchvision's recipe.
 
 That recipe is its fine-tuning tutorial's: stock FPN on ResNet-18 at a short side of 320, batch 2, flips, SGD at 0.005
-with momentum 0.9 and decay 5e-4, one epoch of warm-up, and a tenth of the rate every three epochs. Both sides start from
-the same ImageNet weights, are timed from the start of their process, and validate after each epoch.
+with momentum 0.9 and decay 5e-4, one epoch of warm-up, and a tenth of the rate every three epochs. Both sides start
+from the same ImageNet weights, are timed from the start of their process, and validate after each epoch.
 """
 
 import argparse

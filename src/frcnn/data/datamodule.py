@@ -15,6 +15,7 @@ from frcnn.data.transforms import Resize
 from frcnn.dotted import Config
 
 _BATCHES_PER_WORKER = 3  # two read ahead, one in use
+_CACHE_BYTES = 2**28  # of decoded images, where no worker decodes them beside the training
 
 
 class DetectionData(LightningDataModule):
@@ -36,12 +37,9 @@ class DetectionData(LightningDataModule):
         assert self.trainer is not None
         rank, ranks = self.trainer.global_rank, self.trainer.world_size
         self.batches.rank, self.batches.ranks = rank, ranks
-        sources: dict[str, tuple[object, object]] = {
-            "training": (
-                TrainSamples(self.train, self._resize, self._config["data"]["augment"], self._config["seed"]),
-                self.batches,
-            )
-        }
+        augment, seed = self._config["data"]["augment"], self._config["seed"]
+        samples = TrainSamples(self.train, self._resize, augment, seed, cache_bytes=0 if self.workers else _CACHE_BYTES)
+        sources: dict[str, tuple[object, object]] = {"training": (samples, self.batches)}
         if self.val is not None:
             batches = validation_batches(len(self.val), batch_size=self.batches.batch_size, rank=rank, ranks=ranks)
             sources["validation"] = (EvalSamples(self.val, self._resize), batches)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from frcnn.data.catalog import Catalog
+from frcnn.data.image_cache import ImageCache
 from frcnn.data.images import read_image
 from frcnn.data.transforms import Augment, Resize
 from frcnn.model.structures import Size, Target
@@ -24,7 +25,10 @@ class Sample(NamedTuple):
 class TrainSamples(Dataset[Sample]):
     """Augmented samples. Each is a function of seed, epoch and index alone, so there is no state to save."""
 
-    def __init__(self, catalog: Catalog, resize: Resize, augment: Mapping[str, Any], seed: int) -> None:
+    def __init__(
+        self, catalog: Catalog, resize: Resize, augment: Mapping[str, Any], seed: int, *, cache_bytes: int = 0
+    ) -> None:
+        self.images = ImageCache(cache_bytes)
         self.catalog, self.resize, self.augment, self.seed = catalog, resize, Augment(**augment), seed
 
     def __len__(self) -> int:
@@ -34,7 +38,7 @@ class TrainSamples(Dataset[Sample]):
         epoch, index = key
         catalog, rows, size = self.catalog, self.catalog.rows(index), _size(self.catalog, index)
         view = self.augment.draw(size, self.resize, np.random.default_rng([self.seed, epoch, index]))
-        image = view.image(read_image(catalog.path(index), at_least=view.scaled))
+        image = view.image(self.images.read(catalog.path(index), size, at_least=view.scaled))
         boxes, enough = view.boxes(catalog.boxes[rows], size)
         # What is left of a mostly hidden object is neither object nor background.
         return Sample(index, image, _target(boxes, catalog.labels[rows], catalog.ignored[rows] | ~enough), size)

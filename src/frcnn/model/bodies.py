@@ -153,8 +153,8 @@ def _last_of_each(wanted: Sequence[int], strides: Sequence[int]) -> list[int]:
         earlier = [index for index, has in enumerate(strides[: outputs[0] if outputs else None]) if has == stride]
         if not earlier:
             raise UserError(
-                f"model.strides={list(wanted)} does not fit model.backbone, whose stages have strides {list(strides)}.\n"
-                "List some of those, finest first."
+                f"model.strides={list(wanted)} does not fit model.backbone, "
+                f"whose stages have strides {list(strides)}.\nList some of those, finest first."
             )
         outputs.insert(0, earlier[-1])
     return outputs

@@ -106,7 +106,7 @@ def _check_fit(weights: Weights, own: Weights, path: Path, preset: str) -> None:
         more = f" (and {len(faults) - 3} more)" if len(faults) > 3 else ""
         raise UserError(
             f"weights={path} does not fit model={preset}: {'; '.join(faults[:3])}{more}.\n"
-            "Choose the model and settings that these weights were trained with. ImageNet weights go in model.pretrained."
+            "Choose the model and settings that it was trained with. ImageNet weights go in model.pretrained."
         )
 
 
