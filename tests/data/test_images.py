@@ -50,6 +50,7 @@ def test_every_orientation_is_read_upright(suffix, tmp_path):
             assert to_rgb_tensor(image).equal(read_image(file)), orientation
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_damaged_exif_leaves_the_picture_as_stored(tmp_path):
     UPRIGHT.save(tmp_path / "a.jpg", exif=b"Exif\0\0MM\0*\0\0\0\x08\xff\xffnonsense")
     assert white_box(read_picture(tmp_path / "a.jpg")) == BOX
@@ -118,6 +119,7 @@ def test_reduced_decoding_stays_above_the_wanted_size(orientation, tmp_path):
     assert read_image(tmp_path / "a.jpg", at_least=(17, 24)).shape == (3, 32, 48)
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_300, 60_000])
 def test_too_many_pixels_are_refused_before_decoding(side, tmp_path):
     UPRIGHT.save(tmp_path / "a.png")

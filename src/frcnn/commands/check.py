@@ -29,7 +29,7 @@ def run(job: Job) -> None:
     dataset, model = audit_dataset(job.config["data"]), None
     train = dataset.splits.get("train")
     if train is not None and train.class_counts().any():
-        derived = derive_settings(job.config | {"trainer": {"max_epochs": None}}, train)
+        derived = derive_settings(job.config | {"weights": None, "trainer": {"max_epochs": None}}, train)
         model = dotted.updated(job.config, derived)["model"]
         scored = [catalog for split, catalog in dataset.splits.items() if split != "train"]
         over_cap = [warning for catalog in scored for warning in cap_warnings(catalog, model["max_detections"])]
