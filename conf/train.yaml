@@ -19,7 +19,7 @@ checkpoint:
   monitor: AP
 
 ema:
-  decay: null
+  decay: 0.998
 
 early_stopping:
   patience: null

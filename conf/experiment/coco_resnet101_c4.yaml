@@ -21,3 +21,5 @@ optim:
 trainer:
   max_epochs: 12
   gradient_clip_val: null
+ema:
+  decay: null

@@ -12,10 +12,7 @@ data:
   batch_size: 4
 optim:
   lr: 1.0e-4
-  backbone_lr_factor: 0.5
   warmup_steps: 100
-ema:
-  decay: 0.998
 trainer:
   precision: 16-mixed
   max_epochs: 24

@@ -14,3 +14,5 @@ optim:
   warmup_steps: 2
 trainer:
   max_epochs: 2
+ema:
+  decay: null

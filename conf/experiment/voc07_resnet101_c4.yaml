@@ -18,3 +18,5 @@ trainer:
   gradient_clip_val: null
 checkpoint:
   monitor: VOC07_mAP
+ema:
+  decay: null

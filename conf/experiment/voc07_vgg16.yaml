@@ -20,3 +20,5 @@ trainer:
   gradient_clip_val: 10.0
 checkpoint:
   monitor: VOC07_mAP
+ema:
+  decay: null

@@ -46,6 +46,4 @@ roi:
   object_iou: 0.5
   samples: 512
   object_fraction: 0.25
-  box_loss: smooth_l1
   box_beta: 0.1111111111111111
-  box_weight: 1.0

@@ -1,6 +1,6 @@
 name: adamw
 lr: 1.0e-3
-backbone_lr_factor: 0.2
+backbone_lr_factor: 0.5
 weight_decay: 0.05
 bias_lr_factor: 1.0
 decay_biases: false

@@ -45,7 +45,6 @@ _MODEL = {
     "rpn.channels": _COUNT | NULL,
     "branch": one_of("pytorch-1.0", "master"),
     "roi.pooling": one_of("align", "pool"),
-    "roi.box_loss": one_of("smooth_l1", "giou"),
     "roi.head": one_of("mlp", "conv", "backbone"),
     **dict.fromkeys(("fpn.channels", "rpn.convs", "rpn.samples", "roi.size", "roi.width", "roi.samples"), _COUNT),
     **dict.fromkeys(

@@ -16,7 +16,7 @@ from frcnn.model.detector import FasterRCNN, Preprocess
 from frcnn.model.imagenet import load_imagenet
 from frcnn.model.matching import Matcher, Sampler
 from frcnn.model.pooling import Pooler
-from frcnn.model.roi_heads import BoxLoss, BoxPredictor, RoIHeads
+from frcnn.model.roi_heads import BoxPredictor, RoIHeads
 from frcnn.model.rpn import RPN, ProposalCounts, RPNHead
 
 Settings = Mapping[str, Any]
@@ -98,7 +98,7 @@ def _roi_heads(settings: Settings, network: nn.Module, channels: int, num_classe
         coder=BoxCoder(shift_weight=10, growth_weight=5),
         matcher=Matcher(background_iou=roi["object_iou"], object_iou=roi["object_iou"], keep_best=False),
         sampler=Sampler(count=roi["samples"], object_fraction=roi["object_fraction"]),
-        box_loss=BoxLoss(kind=roi["box_loss"], beta=roi["box_beta"], weight=roi["box_weight"]),
+        box_beta=roi["box_beta"],
         refine=settings["refine"],
         score_floor=settings["score_floor"],
         nms_iou=settings["nms_iou"],

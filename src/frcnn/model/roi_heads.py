@@ -4,13 +4,12 @@ Shapes: N images, R proposals, S sampled proposals, F features, K classes (class
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import batched_nms, generalized_box_iou_loss
+from torchvision.ops import batched_nms
 
 from frcnn.model.boxes import BoxCoder, full_precision, has_sides, mirror
 from frcnn.model.layers import run
@@ -32,19 +31,6 @@ class BoxPredictor(nn.Module):
         return full_precision(self.cls_score(vectors)), deltas.expand(-1, self.cls_score.out_features, -1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BoxLoss:
-    kind: str  # "smooth_l1" on the deltas, or "giou" on the boxes
-    beta: float
-    weight: float
-
-    def __call__(self, deltas: Tensor, references: Tensor, goals: Tensor, coder: BoxCoder) -> Tensor:
-        if self.kind == "giou":
-            return self.weight * generalized_box_iou_loss(coder.decode(deltas, references), goals, reduction="none")
-        errors = F.smooth_l1_loss(deltas, coder.encode(goals, references), beta=self.beta, reduction="none")
-        return self.weight * errors.sum(1)
-
-
 class RoIHeads(nn.Module):
     def __init__(
         self,
@@ -55,7 +41,7 @@ class RoIHeads(nn.Module):
         coder: BoxCoder,
         matcher: Matcher,
         sampler: Sampler,
-        box_loss: BoxLoss,
+        box_beta: float,
         refine: bool,
         score_floor: float,
         nms_iou: float,
@@ -64,7 +50,7 @@ class RoIHeads(nn.Module):
     ) -> None:
         super().__init__()
         self.pooler, self.box_head, self.box_predictor = pooler, box_head, box_predictor
-        self.coder, self.matcher, self.sampler, self.box_loss = coder, matcher, sampler, box_loss
+        self.coder, self.matcher, self.sampler, self.box_beta = coder, matcher, sampler, box_beta
         self.score_floor, self.nms_iou, self.max_detections = score_floor, nms_iou, max_detections
         self.refine, self.tuned = refine, tuned
 
@@ -81,10 +67,11 @@ class RoIHeads(nn.Module):
 
         logits, deltas = self.box_predictor(self._vectors(features, boxes, images))
         deltas = deltas[torch.arange(len(boxes), device=boxes.device), gt_classes]
+        box_errors = F.smooth_l1_loss(deltas, self.coder.encode(gt_boxes, boxes), beta=self.box_beta, reduction="none")
         count = max(1, len(boxes))
         return {
             "loss_classifier": F.cross_entropy(logits, gt_classes, reduction="sum") / count,
-            "loss_box_reg": (self.box_loss(deltas, boxes, gt_boxes, self.coder) * is_object).sum() / count,
+            "loss_box_reg": (box_errors.sum(1) * is_object).sum() / count,
         }
 
     def detections(
