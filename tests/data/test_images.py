@@ -48,6 +48,7 @@ def test_every_orientation_is_read_upright(suffix, tmp_path):
         assert read_header(str(file))[:2] == read_image(file).shape[1:] == (64, 96), orientation
         with Image.open(file) as image:
             assert to_rgb_tensor(image).equal(read_image(file)), orientation
+        assert to_rgb_tensor(read_picture(file)).equal(read_image(file)), "turned twice"
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")

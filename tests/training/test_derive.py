@@ -24,7 +24,7 @@ def labelled(shapes):
 
 @pytest.mark.parametrize(
     ("side", "min_size", "strides"),
-    [(6, 448, [8, 16]), (36, 320, [8, 16]), (100, 224, [8, 16]), (450, 224, [8, 16, 32])],
+    [(6, 448, [8, 16]), (39, 320, [8, 16]), (100, 224, [8, 16]), (450, 224, [8, 16, 32])],
 )
 def test_size_pyramid_and_anchors_follow_the_objects(labelled, side, min_size, strides):
     config = train_config()

@@ -42,6 +42,7 @@ def _config(source: Source, keys: Config) -> Config:
     last_epoch, saved = max(DEFAULT_EPOCHS, source.next_epoch), SavedOptimizer.of(source)
     defaults = {
         "data.batch_size": 1,
+        "ema.decay": None,
         "trainer.max_epochs": PASSES * last_epoch,
         "optim.milestones": milestones(
             first_epoch=source.next_epoch, last_epoch=last_epoch, decay_step=DEFAULT_DECAY_STEP

@@ -105,7 +105,10 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGBA")
     if image.mode != "RGB":
         image = image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
+    if turn is not None:
+        image = image.transpose(turn)
+        image.info = {}  # with its tag, the upright picture would be turned again
+    return image
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

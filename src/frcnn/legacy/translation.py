@@ -55,7 +55,7 @@ def _new(flags: Flags, result: Translation) -> None:
         result.keys |= {"optim.weight_decay": 5e-4, "optim.bias_lr_factor": 2}
     result.keys |= {"optim.milestones": [drop for drop in drops if drop], "optim.gamma": flags.lr_decay_gamma}
     _length(flags.epochs - first + 1, result)
-    result.keys["data/augment"] = "flip"
+    result.keys |= {"data/augment": "flip", "ema.decay": None}
     _note_idle(flags, result, ("checksession", "checkepoch", "checkpoint"), "without --r")
 
 

@@ -1,13 +1,14 @@
 """The tuned way to run stock modules: same parameters, same mathematics, fewer passes over memory."""
 
 from collections.abc import Iterable
+from functools import partial
 
 from torch import Tensor, nn
 from torchvision.models.mobilenetv3 import InvertedResidual
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
-from frcnn.ops.conv import conv2d, linear
+from frcnn.ops.conv import add_and_activate, conv2d, linear
 from frcnn.ops.matmul import suits_tuned_kernels
 from frcnn.ops.rows import transposed
 
@@ -58,14 +59,18 @@ def _run_affine(
     bias: Tensor | None = layer.bias
     if isinstance(layer, nn.Linear):
         return linear(x, weight, bias, residual=residual, relu=relu)
-    if norm is not None:
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        weight = weight * scale[:, None, None, None]
-        bias = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
     assert not isinstance(layer.padding, str) and layer.dilation == (1, 1)
-    return conv2d(
-        x, weight, bias, stride=layer.stride, padding=layer.padding, groups=layer.groups, residual=residual, relu=relu
-    )
+    convolve = partial(conv2d, x, stride=layer.stride, padding=layer.padding, groups=layer.groups)
+    if norm is None:
+        return convolve(weight, bias, residual=residual, relu=relu)
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    shift = norm.bias + scale * (-norm.running_mean if bias is None else bias - norm.running_mean)
+    # The scale goes on the filter or on the output, whichever is smaller.
+    if weight[0].numel() <= x[:, 0, :: layer.stride[0], :: layer.stride[1]].numel():
+        return convolve(weight * scale[:, None, None, None], shift, residual=residual, relu=relu)
+    output = convolve(weight)
+    scale, shift = (tensor.to(output.dtype)[:, None, None] for tensor in (scale, shift))
+    return add_and_activate((output * scale).add_(shift), residual, relu)
 
 
 def _flattened(modules: Iterable[nn.Module]) -> list[nn.Module]:

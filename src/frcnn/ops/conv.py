@@ -36,7 +36,7 @@ def conv2d(
             return as_maps(rows, len(x), x.shape[2], x.shape[3])
         if geometry == (3, 3, 1, 1):
             return _Conv3x3.apply(x, weight, bias, residual, stride, relu)
-    return _finish(F.conv2d(x, weight, bias, stride, padding, 1, groups), residual, relu)
+    return add_and_activate(F.conv2d(x, weight, bias, stride, padding, 1, groups), residual, relu)
 
 
 def linear(
@@ -45,10 +45,11 @@ def linear(
     """`relu(linear(x) + residual)` for (rows, C) input."""
     if suits_tuned_kernels(x):
         return _Linear.apply(x, weight, bias, residual, relu)
-    return _finish(F.linear(x, weight, bias), residual, relu)
+    return add_and_activate(F.linear(x, weight, bias), residual, relu)
 
 
-def _finish(result: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+def add_and_activate(result: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    """`relu(result + residual)`, in place."""
     if residual is not None:
         result = result.add_(residual)
     return result.relu_() if relu else result
@@ -63,7 +64,7 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool
     ) -> Tensor:
-        output = _finish(product(x, weight, bias, residual), None, relu)
+        output = add_and_activate(product(x, weight, bias, residual), None, relu)
         ctx.save_for_backward(x, weight, output if relu else None)
         return output
 
@@ -72,13 +73,12 @@ class _Linear(torch.autograd.Function):
         x, weight, output = ctx.saved_tensors
         for_input, for_weight, for_bias, for_residual, _ = ctx.needs_input_grad
         grad = _before_relu(grad, output)
-        return (
-            product(grad, weight.T) if for_input else None,
-            transposed_product(grad, x) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-            grad if for_residual else None,
-            None,
-        )
+        weight_grad = transposed_product(grad, x) if for_weight else None
+        # Make room for the input's gradient: in the box head, these are the step's largest tensors.
+        del x, output
+        ctx.maybe_clear_saved_tensors()
+        input_grad = product(grad, weight.T) if for_input else None
+        return input_grad, weight_grad, grad.sum(0) if for_bias else None, grad if for_residual else None, None
 
 
 class _Conv3x3(torch.autograd.Function):
@@ -95,7 +95,7 @@ class _Conv3x3(torch.autograd.Function):
         ctx.stride, ctx.by_winograd = stride, stride == (1, 1) and winograd.pays(x, weight)
         output = winograd.convolve(x, weight, bias) if ctx.by_winograd else patches.convolve(x, weight, bias, stride)
         # Detached, so that autograd does not take the result for a view and forbid later in-place layers.
-        output = _finish(output, residual, relu).detach()
+        output = add_and_activate(output, residual, relu).detach()
         ctx.save_for_backward(x, weight, output if relu else None)
         return output
 

@@ -10,7 +10,7 @@ from frcnn.checkpoint import read_tensor_file
 from frcnn.data.catalog import Catalog
 from frcnn.dotted import Config, lookup, updated
 
-_SMALL_OBJECT = 24  # pixels that the smallest objects should measure in the input
+_SMALL_OBJECT = 26  # pixels that the smallest objects should measure in the input
 _SHORT_SIDES = (224, 448)
 _LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees at stride 16
 _IMAGES_SEEN, _IMAGES_SEEN_PER_CLASS = 1600, 100
