@@ -116,6 +116,7 @@ def test_a_rank_that_is_killed_ends_them_all_with_one_explanation(frcnn_cli, tin
     assert "epoch 1/500" in (last.parents[1] / "train.log").read_text()
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_share_one_run_folder(tiny, tmp_path):
     outcomes = together(tmp_path, *torchrun_nodes(*tiny, "trainer.max_epochs=1"))
     assert [status for status, _ in outcomes] == [0, 0], outcomes

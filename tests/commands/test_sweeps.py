@@ -24,7 +24,7 @@ def facts_of_runs(folder):
 
 
 def table(output):
-    lines = output[output.rindex("\noverrides") :].split("\n\n")[0].strip().splitlines()
+    lines = re.split("\n\n|\nerror:", output[output.rindex("\noverrides") :])[0].strip().splitlines()
     return [re.split(r"\s{2,}", line) for line in lines[1:]]
 
 

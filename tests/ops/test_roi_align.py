@@ -6,8 +6,8 @@ from frcnn.ops.roi_align import roi_align
 from frcnn.ops.rows import FeatureTable
 
 
-def pool(levels, boxes, images, chosen, sampling_ratio=2):
-    return roi_align(FeatureTable.of(levels), boxes, images, chosen, size=7, sampling_ratio=sampling_ratio)
+def pool(levels, boxes, images, chosen, sampling_ratio=2, **options):
+    return roi_align(FeatureTable.of(levels), boxes, images, chosen, size=7, sampling_ratio=sampling_ratio, **options)
 
 
 def stock_pool(levels, boxes, images, chosen, sampling_ratio=2):
@@ -16,9 +16,9 @@ def stock_pool(levels, boxes, images, chosen, sampling_ratio=2):
     return torch.stack(pooled)[chosen, torch.arange(len(boxes))]
 
 
-def scene(dtype):
+def scene(dtype, channels=5):
     torch.manual_seed(0)
-    levels = [torch.randn(2, 5, *size, dtype=dtype, requires_grad=True) for size in [(23, 17), (12, 9), (1, 1)]]
+    levels = [torch.randn(2, channels, *size, dtype=dtype, requires_grad=True) for size in [(23, 17), (12, 9), (1, 1)]]
     corners = torch.rand(200, 2, dtype=dtype) * 24 - 4
     borders = [[0, 0, 17, 23], [-9, -9, -3, -3], [16, 22, 17, 23], [5, 5, 5, 5], [30, 30, 40, 40], [-1, -1, 9, 12]]
     boxes = torch.cat([corners, corners + torch.rand(200, 2, dtype=dtype) ** 2 * 25], 1)
@@ -29,9 +29,10 @@ def scene(dtype):
 
 @pytest.mark.parametrize("sampling_ratio", [0, 1, 2, 3])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.float64, 1e-10)])
-def test_values_and_gradients_are_torchvisions(sampling_ratio, dtype, tolerance):
-    levels, *rest = scene(dtype)
-    ours, stock = pool(levels, *rest, sampling_ratio), stock_pool(levels, *rest, sampling_ratio)
+@pytest.mark.parametrize(("channels", "channels_first"), [(5, False), (70, True)])
+def test_values_and_gradients_are_torchvisions(sampling_ratio, dtype, tolerance, channels, channels_first):
+    levels, *rest = scene(dtype, channels)
+    ours, stock = pool(levels, *rest, sampling_ratio, channels_first=channels_first), stock_pool(levels, *rest, sampling_ratio)
     torch.testing.assert_close(ours, stock, atol=tolerance, rtol=tolerance)
     grad = torch.randn_like(stock)
     grads = [torch.autograd.grad(output, levels, grad) for output in (ours, stock)]

@@ -13,7 +13,6 @@ from frcnn.model.anchors import Anchors
 from frcnn.model.backbone import Backbone
 from frcnn.model.boxes import BoxCoder
 from frcnn.model.detector import FasterRCNN, Preprocess
-from frcnn.model.imagenet import load_imagenet
 from frcnn.model.matching import Matcher, Sampler
 from frcnn.model.pooling import Pooler
 from frcnn.model.roi_heads import BoxPredictor, RoIHeads
@@ -31,6 +30,8 @@ def assemble(settings: Settings, num_classes: int, *, load_pretrained: bool) -> 
     is_stock = bodies.architecture(name) in bodies.TORCHVISION_NETWORKS
     network = bodies.torchvision_network(name, frozen_norm=frozen_norm) if is_stock else bodies.timm_network(name)
     if pretrained and load_pretrained:
+        from frcnn.model.imagenet import load_imagenet  # here, since it imports timm
+
         load_imagenet(network, name, None if pretrained is True else pretrained)
     body = (
         bodies.torchvision_body(network, strides)
@@ -90,6 +91,7 @@ def _roi_heads(settings: Settings, network: nn.Module, channels: int, num_classe
         size=roi["size"],
         sampling_ratio=roi["sampling_ratio"],
         align=roi["pooling"] == "align",
+        channels_first=isinstance(head[0], nn.Flatten),
     )
     return RoIHeads(
         pooler=pooler,

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import timm
 import torch
-from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
@@ -25,6 +23,8 @@ TORCHVISION_NETWORKS: dict[str, Callable[..., nn.Module]] = {
     "vgg16": models.vgg16,
     "mobilenetv3_large_100": models.mobilenet_v3_large,
 }
+# Known here, so that resuming and predicting with them need not import timm, which is slow and large.
+_USUAL_WEIGHTS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 
 
 class Stage(NamedTuple):
@@ -62,6 +62,8 @@ class TimmBody(nn.Module):
     """Any timm network that gives feature maps."""
 
     def __init__(self, network: nn.Module, strides: Sequence[int], *, frozen_norm: bool) -> None:
+        from timm.layers import freeze_batch_norm_2d
+
         super().__init__()
         self.network = freeze_batch_norm_2d(network) if frozen_norm else network
         self.strides = self.network.feature_info.reduction()
@@ -97,6 +99,10 @@ def architecture(name: str) -> str:
 
 def normalisation(name: str) -> tuple[Sequence[float], Sequence[float]]:
     """The mean and deviation of the pixels, from 0 to 1, that this network's weights expect."""
+    if name in _USUAL_WEIGHTS:
+        return (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    import timm
+
     try:
         settings = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError as error:
@@ -114,6 +120,8 @@ def torchvision_network(name: str, *, frozen_norm: bool) -> nn.Module:
 
 
 def timm_network(name: str) -> nn.Module:
+    import timm
+
     try:
         network = timm.create_model(name, features_only=True).eval()
         with torch.no_grad():

@@ -9,8 +9,6 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn.ops.conv import add_and_activate, conv2d, linear
-from frcnn.ops.matmul import suits_tuned_kernels
-from frcnn.ops.rows import transposed
 
 
 def run(module: nn.Module, x: Tensor, *, tuned: bool, residual: Tensor | None = None) -> Tensor:
@@ -46,8 +44,6 @@ def _run_block(block: nn.Module, x: Tensor) -> Tensor:
         return _run_layers(layers, x, shortcut, relu=True)
     if isinstance(block, InvertedResidual):
         return _run_layers([block.block], x, x if block.use_res_connect else None)
-    if isinstance(block, nn.Flatten) and suits_tuned_kernels(x):
-        return transposed(x.flatten(2).transpose(1, 2)).flatten(1)
     # A tuned convolution may return a view, which an in-place activation must not overwrite.
     return block(x.clone() if getattr(block, "inplace", False) and x.requires_grad else x)
 

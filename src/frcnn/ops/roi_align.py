@@ -3,16 +3,28 @@
 Shapes: R boxes, P bins a side, S samples a bin side, C channels.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from frcnn.ops.rows import Bags, FeatureTable, as_maps, mix_rows
+from frcnn.ops.matmul import suits_tuned_kernels
+from frcnn.ops.rows import Bags, FeatureTable, as_maps, mix_rows, transposed
+
+_PIECE = 64
 
 
 def roi_align(
-    table: FeatureTable, boxes: Tensor, images: Tensor, levels: Tensor, *, size: int, sampling_ratio: int
+    table: FeatureTable,
+    boxes: Tensor,
+    images: Tensor,
+    levels: Tensor,
+    *,
+    size: int,
+    sampling_ratio: int,
+    channels_first: bool = False,
 ) -> Tensor:
-    """Pool (R, 4) boxes, given in cells of their own level, to (R, C, P, P), channels last."""
+    """Pool (R, 4) boxes, given in cells of their own level, to (R, C, P, P); channels last unless asked."""
     first, height, width = table.layout[levels].unbind(1)
     boxes = boxes.to(table.rows.dtype)
     ys, y_weights = _axis_taps(boxes[:, 1], boxes[:, 3], height, size, sampling_ratio)
@@ -23,7 +35,27 @@ def roi_align(
     rows = (line_starts[:, :, None, :, None] + xs[:, None, :, None, :]).flatten(3)
     weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]).flatten(3)
     bags = Bags.even(rows, weights) if sampling_ratio > 0 else Bags.uneven(rows, weights)
+    if channels_first and suits_tuned_kernels(boxes):
+        return _PoolChannelsFirst.apply(table.rows, bags, size)
     return as_maps(mix_rows(table.rows, bags), len(boxes), size, size)
+
+
+class _PoolChannelsFirst(torch.autograd.Function):
+    """For a linear layer. Transposes piece by piece, so that the step's largest tensor is never there twice."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, bags: Bags, size: int) -> Tensor:
+        ctx.bags, ctx.table_rows = bags, len(table)
+        pooled = bags.sum(table.detach()).view(-1, size * size, table.shape[1])
+        for boxes in pooled.split(_PIECE):
+            boxes.copy_(transposed(boxes).view_as(boxes))
+        return pooled.view(-1, table.shape[1], size, size)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        bags = ctx.bags.transposed(ctx.table_rows)
+        pieces = [bags.sum(transposed(channels).flatten(0, 1)) for channels in grad.flatten(2).split(_PIECE, 1)]
+        return torch.cat(pieces, 1), None, None
 
 
 def _axis_taps(start: Tensor, end: Tensor, cells: Tensor, bins: int, sampling_ratio: int) -> tuple[Tensor, Tensor]:
