@@ -85,6 +85,6 @@ RULES = _RARER | {
         *("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large"),
         *("AR1", "AR10", "AR100", "AR_small", "AR_medium", "AR_large", "VOC07_mAP", "VOC_mAP", "val_loss"),
     ),
-    "ema.decay": number(0, 1, strictly=True),
+    "ema.decay": number(0, 1, strictly=True) | NULL,
     "early_stopping.patience": whole(1),
 }
