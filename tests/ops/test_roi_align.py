@@ -32,7 +32,10 @@ def scene(dtype, channels=5):
 @pytest.mark.parametrize(("channels", "channels_first"), [(5, False), (70, True)])
 def test_values_and_gradients_are_torchvisions(sampling_ratio, dtype, tolerance, channels, channels_first):
     levels, *rest = scene(dtype, channels)
-    ours, stock = pool(levels, *rest, sampling_ratio, channels_first=channels_first), stock_pool(levels, *rest, sampling_ratio)
+    ours, stock = (
+        pool(levels, *rest, sampling_ratio, channels_first=channels_first),
+        stock_pool(levels, *rest, sampling_ratio),
+    )
     torch.testing.assert_close(ours, stock, atol=tolerance, rtol=tolerance)
     grad = torch.randn_like(stock)
     grads = [torch.autograd.grad(output, levels, grad) for output in (ours, stock)]

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ class TimmBody(nn.Module):
         from timm.layers import freeze_batch_norm_2d
 
         super().__init__()
-        self.network = freeze_batch_norm_2d(network) if frozen_norm else network
+        self.network: Any = freeze_batch_norm_2d(network) if frozen_norm else network
         self.strides = self.network.feature_info.reduction()
         self.outputs = _last_of_each(strides, self.strides)
         self.channels = [self.network.feature_info.channels()[index] for index in self.outputs]

@@ -49,7 +49,7 @@ class FasterRCNN(nn.Module):
         self.preprocess, self.backbone, self.rpn, self.roi_heads = preprocess, backbone, rpn, roi_heads
         self.test_flip, self.tuned = test_flip, tuned
         # Whether tuned or not: fused optimisers need a restored state to be laid out like its parameter.
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
         """The four losses. After `eval()` they leave BatchNorm's statistics as they are."""

@@ -41,8 +41,8 @@ def _without_last_layer(weights: dict[str, Tensor], name: str) -> dict[str, Tens
 def _through_timm(weights: dict[str, Tensor], own: dict[str, Tensor], name: str) -> dict[str, Tensor]:
     """Let timm read its own file. torchvision's twin of a network has the same tensors in order, by other names."""
     is_twin = architecture(name) in TORCHVISION_NETWORKS
-    options = {"pretrained_cfg_overlay": {"state_dict": weights}, "features_only": not is_twin}
-    loaded = timm.create_model(name, pretrained=True, **options).state_dict()
+    overlay = {"state_dict": weights}
+    loaded = timm.create_model(name, True, pretrained_cfg_overlay=overlay, features_only=not is_twin).state_dict()
     if not is_twin:
         return loaded
     tensors = (tensor for key, tensor in loaded.items() if not key.endswith("num_batches_tracked"))

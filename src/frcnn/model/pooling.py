@@ -15,7 +15,9 @@ from frcnn.ops.roi_align import roi_align
 
 
 class Pooler(nn.Module):
-    def __init__(self, *, strides: Sequence[int], size: int, sampling_ratio: int, align: bool, channels_first: bool = False) -> None:
+    def __init__(
+        self, *, strides: Sequence[int], size: int, sampling_ratio: int, align: bool, channels_first: bool = False
+    ) -> None:
         super().__init__()
         self.strides, self.size, self.sampling_ratio, self.align = strides, size, sampling_ratio, align
         self.channels_first = channels_first  # the layout that the box head reads quickest
@@ -30,7 +32,15 @@ class Pooler(nn.Module):
             levels = levels.clamp(0, len(self.strides) - 1).long()
         if features.table is not None and self.align:
             cells = boxes / (self.strides[0] * 2**levels)[:, None]
-            return roi_align(features.table, cells, images, levels, size=self.size, sampling_ratio=self.sampling_ratio, channels_first=self.channels_first)
+            return roi_align(
+                features.table,
+                cells,
+                images,
+                levels,
+                size=self.size,
+                sampling_ratio=self.sampling_ratio,
+                channels_first=self.channels_first,
+            )
 
         rois = torch.cat([images[:, None].to(boxes.dtype), boxes], 1)
         if len(self.strides) == 1:
