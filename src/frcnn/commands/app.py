@@ -29,6 +29,7 @@ from frcnn.commands.keys import SHARED_RULES
 from frcnn.commands.mistakes import from_hydra
 from frcnn.commands.rules import PATH, Rule
 from frcnn.dotted import flatten
+from frcnn.errors import UserError
 
 # Hydra writes and logs nothing: the commands choose their own folders.
 _QUIET = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
@@ -103,6 +104,12 @@ def _run_hydra(task: Task, line: CommandLine, overrides: list[str]) -> None:
             if line.is_sweep or isinstance(error, OmegaConfBaseException):  # a job's own, or explained above
                 raise
             raise from_hydra(task.name, error) from error
+        except OSError as error:
+            if "Invalid loaded object type" not in str(error):  # how OmegaConf refuses a file of one number or date
+                raise
+            raise UserError(
+                "a config file that the command line names holds a single value.\nWrite its settings as `key: value`."
+            ) from error
     if task.failure is not None:
         raise task.failure
 
