@@ -7,6 +7,7 @@ from pycocotools.cocoeval import COCOeval
 
 from frcnn import Detector
 from frcnn.checkpoint import read_checkpoint, write_checkpoint
+from frcnn.data.demo import write_shapes
 
 
 def read(file):
@@ -97,9 +98,24 @@ def test_data_with_none_of_the_classes_is_refused(frcnn_cli, best, other_data):
     assert status == 2 and "none of the model's classes" in output and "data.classes=" in output
 
 
-def test_a_run_keeps_its_own_metrics(frcnn_cli, best, trained_run):
-    status, output = frcnn_cli("eval", best, f"out={trained_run}")
-    assert status == 2 and "run's folder" in output
+def test_a_run_keeps_its_own_metrics_and_report(frcnn_cli, best, trained_run, shapes):
+    for arguments in (["eval", best], ["check", f"data.root={shapes}"]):
+        status, output = frcnn_cli(*arguments, f"out={trained_run}")
+        assert status == 2 and "run's folder" in output
+
+
+def test_data_with_only_val_is_scored_on_what_training_held_out_wherever_it_lies(frcnn_cli, tmp_path):
+    def scored(root):
+        assert frcnn_cli("eval", "ckpt_path=last", f"data.root={root}", "out=scores").status == 0
+        return read(tmp_path / "scores/metrics.json")["images"]
+
+    write_shapes(tmp_path / "old", counts={"val": 8})
+    write_shapes(tmp_path / "other", counts={"val": 8}, seed=1)
+    assert frcnn_cli("train", "experiment=smoke", "data.root=old", "trainer.max_steps=1", "run_dir=runs/a").status == 0
+    held_out = read(tmp_path / "runs/a/metrics.json")["images"]
+    assert scored("old") == held_out < 8
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert (scored("new"), scored("other")) == (held_out, 8)
 
 
 @pytest.mark.parametrize(

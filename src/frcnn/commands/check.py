@@ -5,6 +5,7 @@ from pathlib import Path
 from frcnn import console, dotted, shell
 from frcnn.commands.job import Job
 from frcnn.commands.rules import PATH
+from frcnn.commands.using import refuse_run_folder
 
 HELP = """Audit a dataset: decode every image, and list what is wrong with images, boxes, classes and splits.
 
@@ -26,6 +27,8 @@ def run(job: Job) -> None:
     from frcnn.data.findings import ERROR, Kind
     from frcnn.training.derive import derive_settings
 
+    out = Path(job.config["out"])
+    refuse_run_folder(out, "check")
     dataset, model = audit_dataset(job.config["data"]), None
     train = dataset.splits.get("train")
     if train is not None and train.class_counts().any():
@@ -40,7 +43,6 @@ def run(job: Job) -> None:
     for group in dataset.findings.groups():
         if group.level != ERROR:
             console.say(dataset.explain(group, _FILES_SHOWN), style="yellow" if group.level == "warning" else None)
-    out = Path(job.config["out"])
     write_audit(dataset, out, model)
     console.say(f"Report: {out / 'report.html'} (every finding is also in {out / 'check.json'})")
     if dataset.errors():

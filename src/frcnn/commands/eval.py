@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from frcnn import console, shell
 from frcnn.commands.job import Job
 from frcnn.commands.rules import NULL, PATH, one_of
-from frcnn.commands.using import TILING_RULES, load_detector, output_folder
+from frcnn.commands.using import TILING_RULES, load_detector, output_folder, refuse_run_folder
 from frcnn.dotted import Config, updated, within
 from frcnn.durable import replacing
 from frcnn.errors import UserError
@@ -52,11 +53,7 @@ def run(job: Job) -> None:
             "Give ckpt_path=best or ckpt_path=FILE; or else detections=FILE with data.val=FILE."
         )
     out = output_folder(job.config, "eval")
-    if (out / "checkpoints").is_dir() and (out / "config.yaml").is_file():
-        raise UserError(
-            f"out={out} is a run's folder, whose own metrics.json would be overwritten.\n"
-            f"Use a folder of its own, such as {shell.join(shell.override('out', out / 'eval'))}"
-        )
+    refuse_run_folder(out, "eval")
     written = _score_file(job, out) if job.config["detections"] else _score_model(job, out)
     console.say(f"Wrote {written} in {shell.short_path(out)}")
 
@@ -89,8 +86,9 @@ def _score_model(job: Job, out: Path) -> str:
     own = followed(facts["config"], facts["requested"].get("started_in"))["data"] if facts else None
     data = _data_settings(job, own)
     is_own = own is not None and all(data.get(key) == own.get(key) for key in _PLACES)
+    as_trained = is_own or (_split(job) == "val" and _holds_own_validation(data, facts))
     try:
-        catalog = _open_split(job, data, need_images=True, as_trained=is_own)
+        catalog = _open_split(job, data, need_images=True, as_trained=as_trained)
     except UserError as error:
         if not is_own or Path(data["root"] or ".").exists():
             raise
@@ -128,7 +126,9 @@ def _data_settings(job: Job, own: Config | None) -> Config:
         return job.config["data"]
     files = [each for split in _SPLITS for each in _listed(given.get(split))]
     reading = {key: job.config["data"][key] for key in _HOW_TO_READ}
-    if given.get("root") is not None:  # names of splits and paths below the root move along with it
+    if given.get("root") and own["root"] and Path(given["root"]).resolve() == Path(own["root"]).resolve():
+        given["root"] = own["root"]
+    elif given.get("root") is not None:  # names of splits and paths below the root move along with it
         fixed = [key for key in _PLACES if any(Path(each).is_absolute() for each in _listed(own.get(key)))]
         own = own | reading | dict.fromkeys(fixed)
     elif any(Path(each).exists() for each in files):
@@ -136,6 +136,16 @@ def _data_settings(job: Job, own: Config | None) -> Config:
     if any(within(key, "classes") for key in given):
         own = own | {"classes": None}
     return updated(own, given)
+
+
+def _holds_own_validation(data: Config, facts: Config) -> bool:
+    """Whether this is the checkpoint's data under another path. If it has only val, most of that was trained on."""
+    from frcnn.data.dataset import open_dataset
+
+    if data["root"] is not None and (fingerprint := (facts.get("data_fingerprint") or {}).get("val")):
+        with suppress(UserError):
+            return open_dataset(data, splits=("val",), as_trained=True).splits["val"].fingerprint() == fingerprint
+    return False
 
 
 def _listed(value: str | list[str] | None) -> list[str]:

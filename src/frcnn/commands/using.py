@@ -1,4 +1,4 @@
-"""What eval and predict share: loading the model that a job names, and choosing where its output goes."""
+"""What eval, predict and check share: loading the model that a job names, and choosing where its output goes."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from frcnn import shell
 from frcnn.commands.rules import NULL, number, whole
 from frcnn.dotted import Config
+from frcnn.errors import UserError
 
 if TYPE_CHECKING:
     from frcnn.inference.detector import Detector
@@ -29,6 +31,14 @@ def load_detector(file: Path, config: Config) -> Detector:
     # Whether PyTorch finds a GPU says nothing about ONNX Runtime.
     device = accelerator.replace("gpu", "cuda") if is_onnx(file) else pick_device(accelerator)
     return Detector.load(file, device=device, **config["model"])
+
+
+def refuse_run_folder(out: Path, name: str) -> None:
+    if (out / "checkpoints").is_dir() and (out / "config.yaml").is_file():
+        raise UserError(
+            f"out={out} is a run's folder, whose own report and scores must stay.\n"
+            f"Use a folder of its own, such as {shell.join(shell.override('out', out / name))}"
+        )
 
 
 def output_folder(config: Config, name: str) -> Path:
