@@ -146,6 +146,14 @@ def test_our_own_predictions_count_only_when_named(tmp_path):
     assert train_and_val(tmp_path, train=["train", "drafts"]) == [x.expected(TRAIN + x.scenes("d", 2)), BOTH[1]]
 
 
+def test_a_prediction_written_into_a_split_does_not_hide_it(tmp_path):
+    tools.roboflow_voc(tmp_path)
+    x.put(tmp_path / "valid/predictions.jsonl", "")
+    x.put_images(tmp_path / "valid/drawn", VAL)
+    assert train_and_val(tmp_path) == BOTH
+    assert not x.found(x.audit(tmp_path), Kind.DUPLICATE_IMAGE)
+
+
 def test_linked_folders_are_followed_once(tmp_path):
     x.put_voc(tmp_path / "root/annotations", tmp_path / "disk", ALL)
     (tmp_path / "root/images").symlink_to(tmp_path / "disk")

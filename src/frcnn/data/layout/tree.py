@@ -8,12 +8,14 @@ from functools import cached_property
 from pathlib import Path
 
 from frcnn.data.images import IMAGE_SUFFIXES
+from frcnn.data.layout.vocabulary import is_structural
 from frcnn.errors import UserError
 
 MAX_DEPTH = 12
 MAX_FOLDERS = 200_000
 _SKIPPED_FOLDERS = {"__macosx", "__pycache__", "node_modules", "@eadir", "segmentationclass", "segmentationobject"}
-_NOT_DATA = {"check.json", "predictions.jsonl", "pyvenv.cfg"}  # the marks of our own outputs, and of a venv
+_NOT_DATA = {"check.json", "pyvenv.cfg"}  # the marks of a check's output and of a venv
+_PREDICTIONS = "predictions.jsonl"
 
 
 @dataclass
@@ -57,7 +59,7 @@ def walk(root: Path, anchor: Path | None = None, enter: Callable[[Path], bool] =
             continue
         names = sorted(name for name, is_folder in entries if not is_folder)
         real = folder.resolve()
-        if real in seen or (not (anchor or root).is_relative_to(folder) and not _NOT_DATA.isdisjoint(names)):
+        if real in seen or _is_no_data(folder, names, anchor or root):
             tree.passed_over.append(folder)
             continue
         seen.add(real)
@@ -69,6 +71,14 @@ def walk(root: Path, anchor: Path | None = None, enter: Callable[[Path], bool] =
             below = sorted(name for name, is_folder in entries if is_folder and name.lower() not in _SKIPPED_FOLDERS)
             queue.extend((folder / name, depth + 1) for name in below if enter(folder / name))
     return tree
+
+
+def _is_no_data(folder: Path, names: list[str], anchor: Path) -> bool:
+    if anchor.is_relative_to(folder):
+        return False
+    if _PREDICTIONS in names and not is_structural(folder.name):  # a prediction may be written into a split's folder
+        return True
+    return not _NOT_DATA.isdisjoint(names) or (folder.name == "drawn" and (folder.parent / _PREDICTIONS).is_file())
 
 
 def is_image_name(name: str) -> bool:
