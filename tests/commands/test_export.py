@@ -68,7 +68,10 @@ def test_the_graphs_resize_gives_the_same_pixels(size):
     "model",
     [
         ["resnet50_c4", "model.backbone=resnet18"],
-        pytest.param(["resnet18_lite", "model.anchor_sizes=[[8],[16],[32],[64]]"], marks=slow),
+        pytest.param(
+            ["resnet18_lite", "model.strides=[8,16]", "model.anchor_sizes=[[8],[16],[32]]", "model.test_flip=true"],
+            marks=slow,
+        ),
         pytest.param(["resnet18_fpn", "model.score_floor=0.9"], marks=slow),  # sees nothing until the logit is shifted
         pytest.param(["resnet50_fpn_v2"], marks=slow),
         pytest.param(["mobilenet_v3_fpn"], marks=slow),
