@@ -96,6 +96,9 @@ def test_inputs_are_never_overwritten_nor_outputs_read_again(predict, photos):
         assert predict("source=photos", "out=photos").status == 0
         assert len(lines(photos)) == 6
     assert before.items() <= contents(photos).items()
+    for source in ("photos", "photos/**/*.*"):
+        assert predict(f"source={source}", "out=photos/later").status == 0
+        assert len(lines(photos / "later")) == 6
     before = contents(photos)
     status, output = predict("source=photos/drawn", "out=photos")
     assert status == 2 and "lies where the output" in output and contents(photos) == before

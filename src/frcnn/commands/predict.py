@@ -45,13 +45,13 @@ def run(job: Job) -> None:
             "no source is given.\nAdd source=PATH for an image, a video or a folder, or source=0 for a camera."
         )
 
-    from frcnn.inference.outputs import Outputs, earlier_outputs
+    from frcnn.inference.outputs import Outputs, is_earlier_output
     from frcnn.inference.predicting import predict_sources
     from frcnn.inference.sources import find_sources
 
     out = output_folder(config, "predict")
     patterns = config["source"] if isinstance(config["source"], list) else [config["source"]]
-    sources = find_sources(patterns, leave_out=earlier_outputs(out))
+    sources = find_sources(patterns, leave_out=is_earlier_output)
     file = job.checkpoint()
     detector = load_detector(file, config)
     threshold = detector.threshold if config["threshold"] is None else config["threshold"]

@@ -25,9 +25,9 @@ _LARGEST_JPEG_SIDE = 65_500
 _CLASSES_IN_SUMMARY = 8
 
 
-def earlier_outputs(folder: Path) -> list[Path]:
-    """The folders of pictures that an earlier prediction may have left here; they are no input for the next."""
-    return [folder / name for name in (DRAWN, *LABEL_FORMATS)] if (folder / PREDICTIONS).is_file() else []
+def is_earlier_output(folder: Path) -> bool:
+    """Whether an earlier prediction left this folder of pictures, which is no input for the next."""
+    return folder.name in (DRAWN, *LABEL_FORMATS) and (folder.parent / PREDICTIONS).is_file()
 
 
 class Outputs:

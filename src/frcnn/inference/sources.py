@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,12 +24,11 @@ class Source(NamedTuple):
         return isinstance(self.place, int) or self.place.suffix.lower() in VIDEO_SUFFIXES
 
 
-def find_sources(patterns: Sequence[str], *, leave_out: Sequence[Path] = ()) -> list[Source]:
-    """Files, folder trees and globs, in order; or one camera. A search does not enter the folders in `leave_out`."""
+def find_sources(patterns: Sequence[str], *, leave_out: Callable[[Path], bool] = lambda _: False) -> list[Source]:
+    """Files, folder trees and globs, in order; or one camera. A search enters no folder that `leave_out` accepts."""
     if len(patterns) == 1 and patterns[0].isdecimal() and not Path(patterns[0]).exists():
         return [Source(int(patterns[0]), Path(f"camera{patterns[0]}"))]
-    left_out = {folder.resolve() for folder in leave_out}
-    files = {os.path.abspath(file): file for pattern in patterns for file in _files(pattern, left_out)}  # noqa: PTH100
+    files = {os.path.abspath(file): file for pattern in patterns for file in _files(pattern, leave_out)}  # noqa: PTH100
     try:
         root = Path(os.path.commonpath([Path(absolute).parent for absolute in files]))
     except ValueError:
@@ -37,10 +36,10 @@ def find_sources(patterns: Sequence[str], *, leave_out: Sequence[Path] = ()) -> 
     return [Source(file, Path(absolute).relative_to(root)) for absolute, file in files.items()]
 
 
-def _files(pattern: str, left_out: set[Path]) -> list[Path]:
+def _files(pattern: str, leave_out: Callable[[Path], bool]) -> list[Path]:
     path = Path(pattern)
     if path.is_dir():
-        if files := list(_walk(path, left_out - {path.resolve()}, set())):
+        if files := list(_walk(path, leave_out, set())):
             return files
         raise UserError(f"there are no images or videos in {path}.\nThese are read: {' '.join(sorted(_SUFFIXES))}.")
     if path.exists():
@@ -56,16 +55,16 @@ def _files(pattern: str, left_out: set[Path]) -> list[Path]:
     files = []
     for name in sorted(glob.iglob(str(path.relative_to(base)), root_dir=base, recursive=True)):  # noqa: PTH207
         match = base / name
-        if left_out.isdisjoint([match.resolve(), *match.resolve().parents]):
-            files += _walk(match, left_out, set()) if match.is_dir() else [match] * _is_wanted(match)
+        if not any(leave_out(base / step) for step in (Path(name), *Path(name).parents[:-1])):
+            files += _walk(match, leave_out, set()) if match.is_dir() else [match] * _is_wanted(match)
     if not files:
         raise UserError(f"no image or video matches {pattern}.\n* matches within a folder, and ** across folders.")
     return files
 
 
-def _walk(folder: Path, left_out: set[Path], above: set[Path]) -> Iterator[Path]:
+def _walk(folder: Path, leave_out: Callable[[Path], bool], above: set[Path]) -> Iterator[Path]:
     real = folder.resolve()
-    if real in left_out or real in above:  # a link may lead back up
+    if real in above:  # a link may lead back up
         return
     try:
         entries = sorted(folder.iterdir())
@@ -75,8 +74,8 @@ def _walk(folder: Path, left_out: set[Path], above: set[Path]) -> Iterator[Path]
     for entry in entries:
         if not entry.is_dir():
             yield from [entry] * _is_wanted(entry)
-        elif not entry.name.startswith("."):
-            yield from _walk(entry, left_out, above | {real})
+        elif not entry.name.startswith(".") and not leave_out(entry):
+            yield from _walk(entry, leave_out, above | {real})
 
 
 def _is_wanted(file: Path) -> bool:
