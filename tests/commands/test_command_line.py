@@ -96,6 +96,9 @@ def test_train_py_is_frcnn_train(tmp_path):
         ("train data.root=my pictures", "'data.root=my pictures'"),
         ("predict ckpt_path=best model.score_flor=0.1", "Did you mean model.score_floor?"),
         ("predict ckpt_path=a.ckpt model.min_size=640", "model.min_size cannot be changed in `frcnn predict`"),
+        ("predict model=a.ckpt", "Use ckpt_path=a.ckpt"),
+        ("predict weights=a.ckpt", "Did you mean ckpt_path?"),
+        ("predict input=a.jpg", "Did you mean source?"),
         ("train -m optim.lr=1e-3,-1", "optim.lr=-1 is not valid"),
         ("train -m seed=1,2 run_dir=one", "Use runs_dir=one"),
         ("train --cfg job optim.lrr=1", "Did you mean optim.lr?"),
@@ -181,6 +184,10 @@ def test_a_sweep_splits_paths_at_commas(tmp_path):
 def test_a_sweep_over_a_groups_options(tmp_path):
     jobs = jobs_of("-m", "model=glob(resnet18*)", "experiment=null", f"runs_dir={tmp_path}")
     assert [job.config["model"]["name"] for job in jobs] == ["resnet18_fpn", "resnet18_lite"]
+
+
+def test_the_average_can_be_turned_off():
+    assert job_of("ema.decay=null").config["ema"]["decay"] is None
 
 
 def test_no_key_needs_a_plus_and_none_minds_one():

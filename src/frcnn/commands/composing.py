@@ -10,6 +10,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from frcnn import shell
 from frcnn.commands.arguments import key_of
 from frcnn.commands.command_line import RUN_KEYS
 from frcnn.commands.job import Job
@@ -55,6 +56,8 @@ def _check_run_keys(name: str, run_keys: Config, config: Config, own_keys: list[
     known = [*flatten(_plain(hydra.compose("train", ["optim=sgd"]), resolve=False))]
     if unknown := [key for key in run_keys if not within(key, "choices", *known)]:
         raise unknown_keys(name, unknown, own_keys)
+    if str(file := run_keys.get("choices.model")).endswith((".ckpt", ".onnx", ".pth")):
+        raise UserError(f"model= names a preset, not a file.\nUse {shell.join(shell.override('ckpt_path', file))}")
     if config["ckpt_path"] not in ("last", "best") or config["run_dir"] is not None:
         keys = ", ".join(key.removeprefix("choices.") for key in run_keys)
         raise UserError(

@@ -27,6 +27,9 @@ _SYNONYMS = {
     "checkpoint": "ckpt_path",
     "optimizer": "optim",
     "conf": "threshold",
+    "weights": "ckpt_path",
+    "input": "source",
+    "output": "out",
 }
 
 
