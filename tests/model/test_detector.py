@@ -141,3 +141,12 @@ def test_the_mirrored_pass_averages_both_views(build, batch):
     torch.testing.assert_close(scores, (plain[0] + other[0]) / 2)
     torch.testing.assert_close(boxes[..., 0], (plain[1][..., 0] + 131 - other[1][..., 2]) / 2)
     assert not torch.equal(*(m.detections([image], [(96, 131)])[0].scores[:5] for m in (model, build(SMOKE))))
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_swapped_layer_is_the_one_that_runs(build, batch, tuned):
+    model, calls = build(SMOKE, f"model.tuned={tuned}"), []
+    model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model).eval()
+    model.backbone.body.bn1.register_forward_hook(lambda *_: calls.append(None))
+    model.features(batch[0])
+    assert len(calls) == 1

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -42,20 +42,24 @@ class Body(nn.Sequential):
         ends = list(accumulate(stage.layers for stage in stages))
         outputs = _last_of_each(strides, [stage.stride for stage in stages])
         super().__init__(OrderedDict(list(layers)[: ends[outputs[-1]]]))
-        self.stages = [nn.Sequential(*list(self)[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        self.ends = ends[: outputs[-1] + 1]
         self.outputs, self.channels = outputs, [stages[index].channels for index in outputs]
 
     def levels(self, x: Tensor, *, tuned: bool) -> list[Tensor]:
         levels = []
-        for index, stage in enumerate(self.stages[: self.outputs[-1] + 1]):
+        for index, stage in enumerate(self._stages()):
             x = run(stage, x, tuned=tuned)
             if index in self.outputs:
                 levels.append(x)
         return levels
 
     def freeze(self, stages: int) -> None:
-        for stage in self.stages[:stages]:
+        for stage in self._stages()[:stages]:
             stage.requires_grad_(False)
+
+    def _stages(self) -> list[nn.Sequential]:
+        """Made afresh, since layers can be swapped later, as for SyncBatchNorm."""
+        return [nn.Sequential(*list(self)[start:end]) for start, end in pairwise([0, *self.ends])]
 
 
 class TimmBody(nn.Module):
