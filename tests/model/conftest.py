@@ -30,6 +30,8 @@ def build(settings):
                 tensor.uniform_(1.5, 3)
             elif name.endswith("running_mean"):
                 tensor.normal_(std=0.1)
+            elif name.startswith("backbone") and name.endswith("bias") and not tensor.any():
+                tensor.normal_(std=0.01)  # or the padding stays exactly 0, where ReLU's slope is up to rounding
         return model
 
     return build_model
