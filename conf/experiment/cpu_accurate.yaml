@@ -1,5 +1,5 @@
 # @package _global_
-# For a CPU with half an hour to spare: larger input, a longer run, and a mirrored pass at test time.
+# For a CPU with time to spare: larger input, a longer run, and a mirrored pass at test time.
 model:
   min_size: 416
   test_flip: true

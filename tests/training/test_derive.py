@@ -58,3 +58,10 @@ def test_weights_bring_their_pyramid_and_anchors(labelled, trained_run):
     config = train_config() | {"weights": str(trained_run / "checkpoints" / "best.ckpt")}
     derived = derive_settings(config, labelled(450))
     assert (derived["model.strides"], derived["model.anchor_sizes"]) == ([8], [[16], [32]])
+
+
+@pytest.mark.parametrize(("side", "min_size"), [(50, 96), (13, 192)])
+def test_small_images_are_enlarged_only_for_small_objects(labelled, side, min_size):
+    catalog = labelled(side)
+    small = dataclasses.replace(catalog, sizes=catalog.sizes // 5)
+    assert derive_settings(train_config(), small)["model.min_size"] == min_size

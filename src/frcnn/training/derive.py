@@ -11,7 +11,7 @@ from frcnn.data.catalog import Catalog
 from frcnn.dotted import Config, lookup, updated
 
 _SMALL_OBJECT = 26  # pixels that the smallest objects should measure in the input
-_SHORT_SIDES = (224, 448)
+_USUAL_SHORT_SIDE, _LARGEST_SHORT_SIDE = 224, 448
 _LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees at stride 16
 _IMAGES_SEEN, _IMAGES_SEEN_PER_CLASS = 1600, 100
 _EPOCHS = (10, 40)
@@ -33,7 +33,8 @@ def derive_settings(config: Config, train: Catalog) -> dict[str, Any]:
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(1))
     image_sizes = train.sizes[train.box_images()[~train.ignored]]
     wanted = _SMALL_OBJECT / np.quantile(sides / image_sizes.min(1), 0.05) if len(sides) else 0
-    min_size = settle("min_size", _multiple_of_32(np.clip(wanted, *_SHORT_SIDES)))
+    least = min(_USUAL_SHORT_SIDE, np.median(train.sizes.min(1)))  # only small objects justify enlarging an image
+    min_size = settle("min_size", _multiple_of_32(np.clip(wanted, least, _LARGEST_SHORT_SIDE)))
     elongation = np.quantile(train.sizes.max(1) / train.sizes.min(1), 0.9)
     max_size = settle("max_size", _multiple_of_32(min_size * max(elongation, 4 / 3)))
 
