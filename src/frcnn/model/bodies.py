@@ -69,10 +69,11 @@ class TimmBody(nn.Module):
         from timm.layers import freeze_batch_norm_2d
 
         super().__init__()
-        self.network: Any = freeze_batch_norm_2d(network) if frozen_norm else network
-        self.strides = self.network.feature_info.reduction()
+        feature_info: Any = network.feature_info
+        self.network = freeze_batch_norm_2d(network) if frozen_norm else network
+        self.strides = feature_info.reduction()
         self.outputs = _last_of_each(strides, self.strides)
-        self.channels = [self.network.feature_info.channels()[index] for index in self.outputs]
+        self.channels = [feature_info.channels()[index] for index in self.outputs]
 
     def levels(self, x: Tensor, *, tuned: bool) -> list[Tensor]:
         maps = self._maps(x)
