@@ -34,7 +34,8 @@ def test_convolution_is_the_stock_one(shape, kernel, stride, dtype, tolerance):
     x = torch.randn(shape, dtype=dtype).contiguous(memory_format=torch.channels_last).requires_grad_()
     weight = (torch.randn(6, shape[1], kernel, kernel, dtype=dtype) / 8).requires_grad_()
     bias = torch.randn(6, dtype=dtype, requires_grad=True)
-    stock = F.conv2d(x, weight, bias, stride, kernel // 2)
+    # Channels first: with AVX2, stock's backward pass of a strided 1×1 on under 8 channels last corrupts the heap.
+    stock = F.conv2d(x.contiguous(), weight, bias, stride, kernel // 2)
     residual = torch.randn_like(stock, requires_grad=True)
     relu = dtype == torch.float64  # in float32, rounding may put a value on the other side of zero
     ours = conv.conv2d(x, weight, bias, stride=(stride,) * 2, padding=(kernel // 2,) * 2, residual=residual, relu=relu)

@@ -45,21 +45,25 @@ def transposed_product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def products(left: Tensor, right: Tensor) -> Tensor:
-    """`left[:, i] @ right[i].T` for each i, stacked as in `left`, which may be overwritten."""
-    in_place = ONEDNN and right.shape[1] == right.shape[2]  # what was just read is still in the cache
+    """`left[:, i] @ right[i].T` for each i, indexed as `left`, which may be overwritten.
+
+    In memory the result is laid out like `left` with oneDNN, and by i otherwise: `bmm` is slower into a strided result.
+    """
+    if not ONEDNN:
+        return torch.bmm(left.transpose(0, 1), right.transpose(1, 2)).transpose(0, 1)
+    in_place = right.shape[1] == right.shape[2]  # what was just read is still in the cache
     result = left if in_place else left.new_empty(len(left), *right.shape[:2])
-    if ONEDNN:
-        for index in range(len(right)):
-            result[:, index] = product(left[:, index], right[index])
-    else:
-        torch.bmm(left.transpose(0, 1), right.transpose(1, 2), out=result.transpose(0, 1))
+    for index in range(len(right)):
+        result[:, index] = product(left[:, index], right[index])
     return result
 
 
-def add_transposed_products(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total[i] += left[:, i].T @ right[:, i]` for each i."""
-    if ONEDNN:
-        for index in range(len(total)):
-            total[index] += transposed_product(left[:, index], right[:, index])
-    else:
-        total.baddbmm_(left.permute(1, 2, 0), right.transpose(0, 1))
+def add_transposed_products(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total[i] + left[:, i].T @ right[:, i]` for each i, in place. No total counts as zero."""
+    if not ONEDNN:
+        operands = left.permute(1, 2, 0), right.transpose(0, 1)
+        return torch.bmm(*operands) if total is None else total.baddbmm_(*operands)
+    total = left.new_zeros(*left.shape[1:], right.shape[2]) if total is None else total
+    for index in range(len(total)):
+        total[index] += transposed_product(left[:, index], right[:, index])
+    return total

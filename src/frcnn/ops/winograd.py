@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frcnn.ops.matmul import ONEDNN, add_transposed_products, products
+from frcnn.ops import matmul
 from frcnn.ops.rows import Bags, as_maps, as_rows
 
 _PATCH_TO_POINTS = [
@@ -42,7 +42,7 @@ def pays(x: Tensor, weight: Tensor) -> bool:
     count, channels, height, width = x.shape
     cells = count * height * width
     narrowest = min(channels, len(weight))
-    if ONEDNN:  # AVX-512 doubles the speed of the direct convolution, but not of the transforms
+    if matmul.ONEDNN:  # AVX-512 doubles the speed of the direct convolution, but not of the transforms
         return narrowest >= 128 and cells >= 900 and cells * channels * len(weight) >= 2**26
     return narrowest >= 64 and cells >= 600
 
@@ -52,7 +52,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, filters = as_rows(x.detach()), _filter_points(weight)
     parts = [
         strip.points_to_cells.sum(_multiply(strip.patches_to_points.sum(rows), filters, bias))
-        for strip in _strips(count, height, width)
+        for strip in _strips(count, height, width, by_tile=matmul.ONEDNN)
     ]
     return as_maps(_joined(parts), count, height, width)
 
@@ -61,16 +61,15 @@ def gradients(
     grad: Tensor, x: Tensor, weight: Tensor, *, for_input: bool, for_weight: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """The input's gradient is a convolution of `grad` with the mirrored filter; the filter's shares its points."""
-    count, channels, height, width = x.shape
+    count, _, height, width = x.shape
     grad_rows, rows = as_rows(grad), as_rows(x.detach())
     filters = _filter_points(weight.flip(2, 3)).transpose(1, 2) if for_input else None
-    point_grads = x.new_zeros(36, len(weight), channels) if for_weight else None
-    parts = []
-    for strip in _strips(count, height, width):
+    point_grads, parts = None, []
+    for strip in _strips(count, height, width, by_tile=matmul.ONEDNN):
         points = strip.patches_to_points.sum(grad_rows)
-        if point_grads is not None:
-            tile_points = strip.tiles_to_points.sum(rows)
-            add_transposed_products(point_grads, points.unflatten(0, (-1, 36)), tile_points.unflatten(0, (-1, 36)))
+        if for_weight:
+            tile_points = strip.tiles_to_points.sum(rows).unflatten(0, (-1, 36))
+            point_grads = matmul.add_transposed_products(point_grads, points.unflatten(0, (-1, 36)), tile_points)
         if filters is not None:
             parts.append(strip.points_to_cells.sum(_multiply(points, filters, None)))
     return (
@@ -80,11 +79,11 @@ def gradients(
 
 
 def _multiply(points: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
-    """(T·36, C) by (36, K, C) -> (T·36, K). May overwrite `points`."""
-    result = products(points.view(-1, 36, filters.shape[2]), filters)
+    """(T·36, C) by (36, K, C) -> (T·36, K) with oneDNN, else (36·T, K). May overwrite `points`."""
+    result = matmul.products(points.view(-1, 36, filters.shape[2]), filters)
     if bias is not None:
         result[:, _BIAS_POINT] += bias
-    return result.flatten(0, 1)
+    return (result if matmul.ONEDNN else result.transpose(0, 1)).flatten(0, 1)
 
 
 def _filter_points(weight: Tensor) -> Tensor:
@@ -107,7 +106,7 @@ def _filter_maps(filters: int) -> tuple[Bags, Bags]:
 
 
 @lru_cache(maxsize=12)
-def _strips(count: int, height: int, width: int) -> list[_Strip]:
+def _strips(count: int, height: int, width: int, *, by_tile: bool) -> list[_Strip]:
     down, across = -(-height // 4), -(-width // 4)
     cells = torch.arange(count * height * width, dtype=torch.int32, device="cpu").view(count, height, width)
     cells = torch.nn.functional.pad(cells, (1, 4 * across + 1 - width, 1, 4 * down + 1 - height), value=-1)
@@ -117,7 +116,8 @@ def _strips(count: int, height: int, width: int) -> list[_Strip]:
     strips = []
     for strip in patches.tensor_split(min(len(patches), -(-len(patches) * across // _STRIP_TILES))):
         tiles = strip[:, :, 1:5, 1:5]
-        strips.append(_Strip(_from_cells(strip, to_points), _from_cells(tiles, to_tile.T), _to_cells(tiles, to_tile)))
+        to_cells = _to_cells(tiles, to_tile, by_tile=by_tile)
+        strips.append(_Strip(_from_cells(strip, to_points), _from_cells(tiles, to_tile.T), to_cells))
     return strips
 
 
@@ -127,11 +127,12 @@ def _from_cells(cells: Tensor, matrix: Tensor) -> Bags:
     return Bags.even(rows.clamp(min=0), weights * (rows >= 0))
 
 
-def _to_cells(tiles: Tensor, matrix: Tensor) -> Bags:
+def _to_cells(tiles: Tensor, matrix: Tensor, *, by_tile: bool) -> Bags:
     taps, weights = _sparse_square(matrix)
     line, y, column, x = (tiles.transpose(1, 2) >= 0).nonzero().unbind(1)  # in the order of the image's cells
-    first_points = (36 * (line * tiles.shape[1] + column)).int()
-    return Bags.even(first_points[:, None] + taps.int()[4 * y + x], weights[4 * y + x])
+    tile, point = (line * tiles.shape[1] + column).int()[:, None], taps.int()[4 * y + x]
+    rows = 36 * tile + point if by_tile else tiles.shape[0] * tiles.shape[1] * point + tile
+    return Bags.even(rows, weights[4 * y + x])
 
 
 def _sparse_square(matrix: Tensor) -> tuple[Tensor, Tensor]:
