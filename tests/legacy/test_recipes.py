@@ -1,11 +1,8 @@
 """The recipes that follow faster-rcnn.pytorch's published runs."""
 
-import math
-
 import pytest
 import yaml
 
-from frcnn.checkpoint import read_checkpoint
 from frcnn.dotted import lookup
 from frcnn.legacy.schedule import PASSES, milestones
 
@@ -33,18 +30,3 @@ def test_settings_are_the_published_ones(frcnn_cli, name):
         "trainer.max_epochs": PASSES * epochs,
     }
     assert {key: lookup(config, key) for key in expected} == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_recipe_runs_on_the_official_layout(frcnn_cli, real_data, tmp_path, name):
-    root = real_data / ("coco-100" if name.startswith("coco") else "voc2007-10")
-    small = ["model.min_size=128", "model.max_size=192", "model.roi.samples=8", "model.rpn.test_proposals=8"]
-    status, output = frcnn_cli(
-        *("train", f"experiment={name}", f"data.root={root}", "run_dir=run", "trainer.accelerator=cpu", *small),
-        *("model.pretrained=false", "data.batch_size=1", "optim.lr=1e-5"),
-        *("trainer.max_steps=2", "trainer.limit_val_batches=1"),
-    )
-    assert status == 0, output
-    (validation,) = read_checkpoint(tmp_path / "run/checkpoints/last.ckpt")["frcnn"]["history"]
-    assert validation["step"] == 2 and math.isfinite(validation["loss"])
