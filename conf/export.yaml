@@ -9,3 +9,4 @@ model:
   max_detections: null
   score_floor: null
   nms_iou: null
+  test_flip: null

@@ -17,6 +17,7 @@ model:
   max_detections: null
   score_floor: null
   nms_iou: null
+  test_flip: null
 
 trainer:
   accelerator: auto

@@ -1,8 +1,9 @@
 # @package _global_
-# For a CPU with time to spare: larger input, a longer run, and a mirrored pass at test time.
+# For a CPU with time to spare: larger input, a longer run, and a backbone that adapts more.
 model:
   min_size: 416
-  test_flip: true
+optim:
+  backbone_lr_factor: 2
 trainer:
-  max_epochs: 24
-  check_val_every_n_epoch: 3
+  max_epochs: 16
+  check_val_every_n_epoch: 2

@@ -8,6 +8,7 @@ max_size: auto
 strides: auto
 anchor_sizes: auto
 refine: true
+test_flip: true
 score_floor: 0.01
 fpn: {channels: 96}
 rpn: {train_before_nms: 500, train_proposals: 500, test_before_nms: 300, test_proposals: 300}

@@ -162,3 +162,16 @@ def test_the_truth_given_as_detections_scores_1(frcnn_cli, real_data, tmp_path, 
     (tmp_path / "results.json").write_text(json.dumps([box | {"score": 1} for box in boxes]))
     assert frcnn_cli("eval", "detections=results.json", f"data.root={real_data / name}", "out=.").status == 0
     assert {read(tmp_path / "metrics.json")[figure] for figure in figures} == {1}
+
+
+def test_the_mirrored_pass_can_be_turned_off(frcnn_cli, trained_run, tmp_path):
+    found = {}
+    for setting in ("null", "true", "false"):
+        arguments = (
+            f"ckpt_path={trained_run / 'checkpoints/best.ckpt'}",
+            f"model.test_flip={setting}",
+            f"out={setting}_",
+        )
+        assert frcnn_cli("eval", *arguments).status == 0
+        found[setting] = read(tmp_path / f"{setting}_/detections.json")
+    assert found["null"] == found["true"] != found["false"]

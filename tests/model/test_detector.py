@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from frcnn.errors import UserError
+from frcnn.model.rpn import Proposals
 from frcnn.model.structures import Target
 
 SMOKE = "experiment=smoke"
@@ -123,24 +124,37 @@ def test_impossible_settings_are_explained(build, override, named):
         build("model=resnet18_fpn", override)
 
 
-def test_refining_moves_boxes_and_keeps_scores(build, batch):
-    options, images = (SMOKE, "model.nms_iou=1", "model.score_floor=0"), batch[0][:1]
-    once, twice = (build(*options, f"model.refine={on}").detections(images, sizes(images))[0] for on in (False, True))
-    assert torch.equal(once.scores, twice.scores) and 0 < (once.boxes - twice.boxes).abs().max() < 10
+def look(model, views, box):
+    """Each class's score and box for one proposal."""
+    proposals = Proposals(torch.as_tensor(box)[None, None], torch.zeros(1, 1))
+    (found,) = model.eval().roi_heads.detections(model.features(views), proposals, [(96, 131)])
+    return found.scores[found.labels.argsort()], found.boxes[found.labels.argsort()]
+
+
+def test_refining_takes_the_second_looks_boxes_and_the_mean_of_both_scores(build, batch):
+    plain, refining = (build(SMOKE, "model.score_floor=0", f"model.refine={on}") for on in (False, True))
+    views, box = batch[0][:1], [10.0, 20, 60, 70]
+    scores, boxes = look(plain, views, box)
+    second_scores, second_boxes = look(plain, views, boxes[scores.argmax()])
+    assert not torch.equal(boxes, second_boxes)
+    torch.testing.assert_close(look(refining, views, box), ((scores + second_scores) / 2, second_boxes))
 
 
 def test_the_mirrored_pass_averages_both_views(build, batch):
-    model, image = build(SMOKE, "model.test_flip=true").eval(), batch[0][0]
-    box, mirrored_box = torch.tensor([[10.0, 20, 60, 70]]), torch.tensor([[71.0, 20, 121, 70]])
-    features, mirrored = model.features([image]), model.features([image.flip(2)])
-    scores, boxes, _ = model.roi_heads._predict(features, mirrored, 0, box)
-    plain, other = (
-        model.roi_heads._predict(features, None, 0, box),
-        model.roi_heads._predict(mirrored, None, 0, mirrored_box),
-    )
+    model, image = build(SMOKE, "model.refine=false", "model.score_floor=0"), batch[0][0]
+    scores, boxes = look(model, [image, image.flip(2)], [10.0, 20, 60, 70])
+    plain, other = look(model, [image], [10.0, 20, 60, 70]), look(model, [image.flip(2)], [71.0, 20, 121, 70])
     torch.testing.assert_close(scores, (plain[0] + other[0]) / 2)
-    torch.testing.assert_close(boxes[..., 0], (plain[1][..., 0] + 131 - other[1][..., 2]) / 2)
-    assert not torch.equal(*(m.detections([image], [(96, 131)])[0].scores[:5] for m in (model, build(SMOKE))))
+    torch.testing.assert_close(boxes[:, 0], (plain[1][:, 0] + 131 - other[1][:, 2]) / 2)
+
+
+def test_each_image_of_a_batch_is_paired_with_its_own_mirror_image(build, batch):
+    images = [batch[0][0], batch[0][0].flip(1)]
+    mirroring, plain = (build(SMOKE, f"model.test_flip={on}") for on in (True, False))
+    for image, together in zip(images, mirroring.detections(images, sizes(images)), strict=True):
+        alone, without = (model.detections([image], sizes([image]))[0] for model in (mirroring, plain))
+        torch.testing.assert_close(together.scores, alone.scores)
+        assert not torch.equal(alone.scores[:5], without.scores[:5])
 
 
 @pytest.mark.parametrize("tuned", [True, False])

@@ -47,7 +47,14 @@ def test_what_the_user_gives_stands_and_the_rest_follows_it(labelled):
 def test_fewer_images_get_more_epochs(labelled):
     few = labelled(50)
     many = few.select(np.arange(4000) % len(few))
-    assert [derive_settings(train_config(), each)["trainer.max_epochs"] for each in (few, many)] == [40, 10]
+    assert [derive_settings(train_config(), each)["trainer.max_epochs"] for each in (few, many)] == [40, 6]
+
+
+@pytest.mark.parametrize(("classes", "epochs"), [(1, 5), (12, 9), (80, 10)])
+def test_more_classes_get_more_epochs(labelled, classes, epochs):
+    few = labelled(50)
+    many = dataclasses.replace(few.select(np.arange(500) % len(few)), classes=tuple(map(str, range(classes))))
+    assert derive_settings(train_config(), many)["trainer.max_epochs"] == epochs
 
 
 def test_the_fpn_presets_derive_no_model_setting(labelled):

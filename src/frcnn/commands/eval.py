@@ -37,7 +37,7 @@ Keys:
   tile         search large images in squares of this many pixels; tile_overlap is the share in common (0.25)
   trainer.accelerator    auto, cpu or gpu
   model.max_detections   how many detections an image may have (default: the checkpoint's own, else 100)
-  model.score_floor, model.nms_iou   replace the checkpoint's own
+  model.score_floor, model.nms_iou, model.test_flip   replace the checkpoint's own
 """
 
 _SPLITS = ("train", "val", "test")
@@ -63,9 +63,8 @@ def _score_file(job: Job, out: Path) -> str:
     from frcnn.evaluation.results_file import read_results
 
     config = job.config
-    if unused := [
-        key for key in job.given if within(key, "tile", "tile_overlap", "model.score_floor", "model.nms_iou")
-    ]:
+    for_models = ("tile", "tile_overlap", "model.score_floor", "model.nms_iou", "model.test_flip")
+    if unused := [key for key in job.given if within(key, *for_models)]:
         raise UserError(f"{unused[0]} is for running a model, and a results file is scored as it is.\nLeave it out.")
     data = _data_settings(job, own=None)
     catalog = _open_split(job, data, need_images=False, as_trained=False)

@@ -21,7 +21,7 @@ Keys:
               weights: a small checkpoint without the optimiser's state
               torchvision: a state dict for stock torchvision, for the _fpn models
   out         the file to write (default: beside the checkpoint)
-  model.max_detections, model.score_floor, model.nms_iou   replace the checkpoint's own
+  model.max_detections, model.score_floor, model.nms_iou, model.test_flip   replace the checkpoint's own
 """
 
 _SUFFIXES = {"onnx": ".onnx", "torchvision": ".torchvision.pth", "weights": ".weights.ckpt"}

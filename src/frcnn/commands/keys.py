@@ -41,6 +41,7 @@ _MODEL = {
     "anchor_sizes": list_of(list_of(POSITIVE)) | AUTO,
     "anchor_ratios": list_of(POSITIVE),
     "max_detections": _COUNT,
+    "test_flip": FLAG,
     "fpn": SECTION | NULL,
     "rpn.channels": _COUNT | NULL,
     "branch": one_of("pytorch-1.0", "master"),

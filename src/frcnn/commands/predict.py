@@ -27,7 +27,7 @@ Keys:
   every_n_frames  of a video, look at every Nth frame only
   tile            search large images in squares of this many pixels; tile_overlap is the share in common (0.25)
   trainer.accelerator   auto, cpu or gpu
-  model.max_detections, model.score_floor, model.nms_iou   replace the checkpoint's own
+  model.max_detections, model.score_floor, model.nms_iou, model.test_flip   replace the checkpoint's own
 """
 
 RULES = TILING_RULES | {

@@ -54,10 +54,16 @@ class Detector:
         max_detections: int | None = None,
         score_floor: float | None = None,
         nms_iou: float | None = None,
+        test_flip: bool | None = None,
     ) -> "Detector":
-        """Read a checkpoint or an exported .onnx file. The last three arguments replace the model's own settings."""
+        """Read a checkpoint or an exported .onnx file. The last four arguments replace the model's own settings."""
         file = Path(path).expanduser()
-        settings = {"max_detections": max_detections, "score_floor": score_floor, "nms_iou": nms_iou}
+        settings = {
+            "max_detections": max_detections,
+            "score_floor": score_floor,
+            "nms_iou": nms_iou,
+            "test_flip": test_flip,
+        }
         if not is_onnx(file):
             return cls.from_checkpoint(with_settings(read_checkpoint(file), settings), device=device)
         if given := [name for name, value in settings.items() if value is not None]:

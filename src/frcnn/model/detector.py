@@ -61,9 +61,10 @@ class FasterRCNN(nn.Module):
     def detections(self, images: Sequence[Tensor], output_sizes: Sequence[Size]) -> list[Detections]:
         """What each image shows, with boxes scaled to its output size."""
         with self._evaluating():
-            features = self.features(images)
-            mirrored = self.features([image.flip(2) for image in images]) if self.test_flip else None
-            return self.roi_heads.detections(features, mirrored, self.rpn.proposals(features), output_sizes)
+            features = self.features([*images, *(image.flip(2) for image in images if self.test_flip)])
+            levels = [level[: len(images)] for level in features.levels]
+            proposals = self.rpn.proposals(Features(levels, None, features.sizes[: len(images)], features.canvas))
+            return self.roi_heads.detections(features, proposals, output_sizes)
 
     def features(self, images: Sequence[Tensor]) -> Features:
         canvas = self.preprocess(images)

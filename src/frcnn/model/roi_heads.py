@@ -4,7 +4,7 @@ Shapes: N images, R proposals, S sampled proposals, F features, K classes (class
 """
 
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,17 @@ from frcnn.model.matching import UNUSED, Matcher, Sampler, Truth
 from frcnn.model.pooling import Pooler
 from frcnn.model.rpn import Proposals
 from frcnn.model.structures import Detections, Features, Size
+
+
+class _Opinion(NamedTuple):
+    """What the head makes of each proposal."""
+
+    scores: Tensor  # (R, K - 1)
+    boxes: Tensor  # (R, K - 1, 4)
+    vectors: Tensor  # (R, F)
+
+    def best_boxes(self) -> Tensor:
+        return self.boxes[torch.arange(self.boxes.shape[0], device=self.boxes.device), self.scores.argmax(1)]
 
 
 class BoxPredictor(nn.Module):
@@ -74,33 +85,38 @@ class RoIHeads(nn.Module):
             "loss_box_reg": (box_errors.sum(1) * is_object).sum() / count,
         }
 
-    def detections(
-        self, features: Features, mirrored: Features | None, proposals: Proposals, output_sizes: Sequence[Size]
-    ) -> list[Detections]:
-        """`mirrored`, the features of the mirror images, gives each proposal a second opinion."""
+    def detections(self, features: Features, proposals: Proposals, output_sizes: Sequence[Size]) -> list[Detections]:
+        """If the N images' features are followed by those of their mirror images, both views are averaged."""
         found = []
         for image, output_size in enumerate(output_sizes):
-            predict = partial(self._predict, features, mirrored, image)
-            scores, boxes, vectors = predict(proposals.boxes[image][proposals.logits[image] > -torch.inf])
-            if self.refine:  # a second look from the better box; its scores would rank duplicates too high
-                best_boxes = boxes[torch.arange(boxes.shape[0], device=boxes.device), scores.argmax(1)]
-                _, boxes, _ = predict(best_boxes)
-            found.append(self._select(scores, boxes, vectors, features.sizes[image], output_size))
+            mirrored = len(output_sizes) + image if len(features.sizes) > len(output_sizes) else None
+            boxes = proposals.boxes[image][proposals.logits[image] > -torch.inf]
+            opinion = self._opinion(features, image, boxes)
+            if self.refine or mirrored is not None:
+                # Most proposals are plainly background. The first always stays, as ONNX cannot pool no boxes.
+                ranks = torch.arange(boxes.shape[0], device=boxes.device)
+                promising = (opinion.scores.amax(1) > self.score_floor) | (ranks == 0)
+                opinion = _Opinion(*(field[promising] for field in opinion))
+                opinion = self._with_mirrored(opinion, features, mirrored, boxes[promising])
+            if self.refine:  # a second look from the better box; its scores alone would rank duplicates too high
+                boxes = opinion.best_boxes()
+                second = self._with_mirrored(self._opinion(features, image, boxes), features, mirrored, boxes)
+                opinion = opinion._replace(scores=(opinion.scores + second.scores) / 2, boxes=second.boxes)
+            found.append(self._select(*opinion, features.sizes[image], output_size))
         return found
 
-    def _predict(
-        self, features: Features, mirrored: Features | None, image: int, proposals: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """(R, K - 1) scores, (R, K - 1, 4) boxes and (R, F) vectors"""
-        size = features.sizes[image]
+    def _opinion(self, features: Features, image: int, proposals: Tensor) -> _Opinion:
         vectors = self._vectors(features, proposals, torch.full_like(proposals[:, 0], image, dtype=torch.int64))
         logits, deltas = self.box_predictor(vectors)
-        scores = logits.softmax(1)[:, 1:]
-        boxes = self.coder.clip(self.coder.decode(deltas[:, 1:], proposals[:, None]), size)
-        if mirrored is not None:
-            other_scores, other_boxes, _ = self._predict(mirrored, None, image, mirror(proposals, size[1]))
-            scores, boxes = (scores + other_scores) / 2, (boxes + mirror(other_boxes, size[1])) / 2
-        return scores, boxes, vectors
+        boxes = self.coder.clip(self.coder.decode(deltas[:, 1:], proposals[:, None]), features.sizes[image])
+        return _Opinion(logits.softmax(1)[:, 1:], boxes, vectors)
+
+    def _with_mirrored(self, own: _Opinion, features: Features, mirrored: int | None, proposals: Tensor) -> _Opinion:
+        if mirrored is None:
+            return own
+        width = features.sizes[mirrored][1]
+        other = self._opinion(features, mirrored, mirror(proposals, width))
+        return own._replace(scores=(own.scores + other.scores) / 2, boxes=(own.boxes + mirror(other.boxes, width)) / 2)
 
     def _select(self, scores: Tensor, boxes: Tensor, vectors: Tensor, size: Size, output_size: Size) -> Detections:
         sources, labels = torch.where((scores > self.score_floor) & has_sides(boxes, 1e-2))

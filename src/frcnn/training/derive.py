@@ -13,8 +13,7 @@ from frcnn.dotted import Config, lookup, updated
 _SMALL_OBJECT = 26  # pixels that the smallest objects should measure in the input
 _USUAL_SHORT_SIDE, _LARGEST_SHORT_SIDE = 224, 448
 _LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees at stride 16
-_IMAGES_SEEN, _IMAGES_SEEN_PER_CLASS = 1600, 100
-_EPOCHS = (10, 40)
+_IMAGES_SEEN, _MOST_EPOCHS = 1300, 40
 _PARTS_OF_THE_NETWORK = ("model.strides", "model.frozen_stages", "model.anchor_sizes")
 
 
@@ -46,9 +45,14 @@ def derive_settings(config: Config, train: Catalog) -> dict[str, Any]:
     settle("anchor_sizes", _anchor_sizes(small, large, len(strides) + bool(model["fpn"])))
 
     if config["trainer"]["max_epochs"] == "auto":
-        images_seen = _IMAGES_SEEN + _IMAGES_SEEN_PER_CLASS * len(train.classes)
-        derived["trainer.max_epochs"] = int(np.clip(round(images_seen / len(train)), *_EPOCHS))
+        derived["trainer.max_epochs"] = _epochs(images=len(train), classes=len(train.classes))
     return derived
+
+
+def _epochs(*, images: int, classes: int) -> int:
+    """More classes take more passes to tell apart, and few images take more to make up enough steps."""
+    for_classes = 5 + min(classes, 15) / 3
+    return min(round(max(for_classes, _IMAGES_SEEN / images)), _MOST_EPOCHS)
 
 
 def _from_weights(config: Config) -> dict[str, Any]:
