@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import frcnn
 from frcnn.model.anchors import Anchors
+from frcnn.ops import matmul
 
 PACKAGE = Path(frcnn.__file__).parent
 ON_THE_DEVICE = tuple(str(PACKAGE / folder) for folder in ("model", "ops", "training"))
@@ -62,7 +63,8 @@ def test_a_planted_mistake_is_caught(new_run, monkeypatch):
     assert [place.startswith(__file__) for place in watcher.unplaced] == [True]
 
 
-def test_reads_from_the_device_do_not_grow_with_the_batch(new_run):
+def test_reads_from_the_device_do_not_grow_with_the_batch(new_run, monkeypatch):
+    monkeypatch.setattr(matmul, "_INSTRUCTION_SET", "DEFAULT")  # a GPU never takes the kernels for x86
     reads = []
     for batch_size in (2, 6):
         watcher = Watcher()
