@@ -61,5 +61,5 @@ def test_every_stage_matches(imported, real_data, name, tuned):
         assert distances.amin(1).max() <= 0.01
         assert proposals.logits[0, :20].sigmoid().tolist() == pytest.approx(image["proposal_scores"], abs=2e-4)
 
-        (found,) = model.roi_heads.detections(features, None, proposals, [pixels.shape[1:]])
+        (found,) = model.roi_heads.detections(features, proposals, [pixels.shape[1:]])
         assert_same_detections(found, image["detections"])
