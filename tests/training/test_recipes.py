@@ -1,7 +1,6 @@
 """Every `experiment=` file trains. Those that follow faster-rcnn.pytorch are compared with it in tests/legacy."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,9 @@ from benchmarks.contenders import train_config
 from frcnn.checkpoint import read_checkpoint
 from frcnn.dotted import lookup
 from frcnn.model.weights import COCO_WEIGHTS
+from tests.conftest import REPOSITORY
 
-RECIPES = sorted(path.stem for path in (Path(__file__).parents[2] / "conf/experiment").glob("*.yaml"))
+RECIPES = sorted(path.stem for path in (REPOSITORY / "conf/experiment").glob("*.yaml"))
 
 
 def test_the_fpn_recipe_is_torchvisions():
