@@ -41,7 +41,7 @@ def write_photo(file, seed=0, **options):
 def write_clip(file, *, size=(81, 61), frames=6, codec="mpeg4"):
     with av.open(str(file), "w") as container:
         stream = container.add_stream(codec, rate=Fraction(30000, 1001))
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for seed in range(frames):
             pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
             pixels[:20, :20] = 255
@@ -161,6 +161,14 @@ def test_a_video_that_was_cut_short_is_named_and_its_frames_are_kept(predict, tm
     (tmp_path / name).write_bytes(content[: len(content) * 2 // 3])
     status, output = predict(f"source={name}")
     assert status == 2 and name in output and 0 < len(lines(tmp_path / "out")) < 12
+
+
+def test_a_video_whose_tags_are_not_utf8_is_read(tmp_path):
+    write_clip(tmp_path / "clip.avi", frames=2)
+    content = (tmp_path / "clip.avi").read_bytes()
+    assert b"Lavf" in content  # the tag that names the muxer
+    (tmp_path / "clip.avi").write_bytes(content.replace(b"Lavf", "café".encode("cp1252")))
+    assert len(list(video.VideoReader(tmp_path / "clip.avi").frames())) == 2
 
 
 def test_a_phones_turned_video_is_read_upright(tmp_path):

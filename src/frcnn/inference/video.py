@@ -38,18 +38,18 @@ class VideoReader:
     def __init__(self, source: Path | Address | int, *, retries: int = 0) -> None:
         self._av, self.source = import_extra("av", extra="video"), source
         self._name = f"camera {source}" if isinstance(source, int) else f"the video {source}"
+        # Before version 19, which has no such option, PyAV refuses a title that is not UTF-8.
+        any_title = {"metadata_errors": "replace"} if int(self._av.__version__.split(".")[0]) < 19 else {}
         with self._explained():
             if isinstance(source, int):
                 device, driver = camera_device(source)
                 is_mac = driver == "avfoundation"
                 self._container = MacCamera(self._av, device) if is_mac else self._av.open(device, format=driver)
             elif isinstance(source, Address):
-                options = _network_options(retries)
-                self._container = self._av.open(
-                    source.url, container_options=options, timeout=_TIMEOUT, metadata_errors="replace"
-                )
+                options = _network_options(source, retries)
+                self._container = self._av.open(source.url, container_options=options, timeout=_TIMEOUT, **any_title)
             else:  # absolute, so that a colon in the name is not taken for a protocol
-                self._container = self._av.open(str(source.absolute()), metadata_errors="replace")
+                self._container = self._av.open(str(source.absolute()), **any_title)
         if not self._container.streams.video:
             self.close()
             raise VideoError(f"Cannot read {self._name}: it holds no pictures.")
@@ -111,13 +111,12 @@ def upright(frame: Any) -> Image.Image:
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
 
-def _network_options(retries: int) -> dict[str, str]:
-    return {
-        "rtsp_flags": "prefer_tcp",  # UDP loses packets, and few firewalls pass it
-        "analyzeduration": "500000",  # microseconds; a live source's frames queue up meanwhile
-        "reconnect": "1",  # a file on a server goes on where it broke off
-        "reconnect_max_retries": str(retries),
-    }
+def _network_options(address: Address, retries: int) -> dict[str, str]:
+    """Only those of the address's protocol: PyAV warns of the others."""
+    options = {"analyzeduration": "500000"}  # microseconds; a live source's frames queue up meanwhile
+    if address.url.startswith("rtsp"):
+        return options | {"rtsp_flags": "prefer_tcp"}  # UDP loses packets, and few firewalls pass it
+    return options | {"reconnect": "1", "reconnect_max_retries": str(retries)}  # a file goes on where it broke off
 
 
 def camera_device(index: int) -> tuple[str, str]:
@@ -162,7 +161,8 @@ class VideoWriter:
         container = self._av.open(str(file.absolute()), "w", format="mp4")
         codec = "libx264" if "libx264" in self._av.codecs_available else "mpeg4"
         stream = container.add_stream(codec, rate=self._rate, options={"preset": "veryfast", "qmax": "28"})
-        stream.pix_fmt = "yuv420p"  # what every player takes; it needs even sides
-        stream.width, stream.height = (side + side % 2 for side in picture.size)
-        stream.codec_context.time_base = _TICK
+        encoder = stream.codec_context
+        encoder.pix_fmt = "yuv420p"  # what every player takes; it needs even sides
+        encoder.width, encoder.height = (side + side % 2 for side in picture.size)
+        encoder.time_base = _TICK
         self._stream = stream
