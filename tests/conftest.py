@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.metadata
 import importlib.util
 import io
@@ -27,6 +28,12 @@ def run_frcnn(*arguments):
         except SystemExit as stop:
             status = stop.code or 0
     return Outcome(status, output.getvalue())
+
+
+def pytest_collection_finish():
+    """Each run collects garbage, which is quick once the libraries' objects are left out."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

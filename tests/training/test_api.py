@@ -1,9 +1,11 @@
 """The commands as Python functions."""
 
+import gc
 import json
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +17,7 @@ import frcnn
 from frcnn.checkpoint import read_checkpoint
 from frcnn.config.composing import compose_job
 from tests.commands.test_command_line import job_of
-from tests.training.harness import differences, interrupt_after, weights_of
+from tests.training.harness import Hooks, differences, interrupt_after, weights_of
 
 
 def test_a_call_is_the_command(trained_run, tiny, shapes):
@@ -62,6 +64,22 @@ def test_a_mistake_raises_and_never_exits(tiny, function, settings, explanation)
     with pytest.raises(frcnn.UserError) as refusal:
         getattr(frcnn, function)(settings)
     assert explanation in str(refusal.value)
+
+
+def test_a_run_does_not_keep_the_weights_of_the_one_before(tiny):
+    models, alive = [], []
+
+    def look(trainer):
+        models.append(weakref.ref(next(trainer.lightning_module.parameters())))
+        alive.append([model() is not None for model in models])
+
+    gc.disable()  # Python would get to it in its own time, which a sweep of large models does not have
+    try:
+        for _ in range(2):
+            frcnn.train(tiny | {"trainer.max_steps": 1}, callbacks=Hooks({"on_train_start": look}))
+    finally:
+        gc.enable()
+    assert alive == [[True], [False, True]]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """One rank's training, from settings to `trainer.fit`."""
 
+import gc
 import signal
 from contextlib import nullcontext
 
@@ -36,6 +37,7 @@ from frcnn.training.trainer import explained_callbacks, known_notices_silenced, 
 def fit(plan: Plan, dataset: Dataset, parts: Parts, rank: int = 0, meeting: Meeting | None = None) -> None:
     """Returns when the run has finished or trainer.max_time has paused it. After a signal it raises Interrupted."""
     settings = spelled_out(plan.settings)
+    gc.collect()  # a trainer and its module refer to each other, so an earlier run's weights may still be here
     keep_freed_memory()
     share_threads(len(devices_of(settings.trainer)))
     stops = StopRequests(settings.trainer.max_time)
