@@ -28,7 +28,8 @@ _LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees a
 _STAGES_TO_STRIDE_8 = 3
 _IMAGES_SEEN, _MOST_EPOCHS = 1300, 40
 _PARTS_OF_THE_NETWORK = ("model.strides", "model.frozen_stages", "model.anchor_sizes", "model.anchor_ratios")
-SCALE_KEYS = ("model.min_size", "model.max_size", "data.tile", "model.vit.cell")
+_INPUT_KEYS = ("model.min_size", "model.max_size", "data.tile")
+SCALE_KEYS = (*_INPUT_KEYS, "model.vit.cell")
 _UNREMARKABLE = (("data.tile", None), ("model.vit.cell", _CELL), ("model.anchor_ratios", _USUAL_RATIOS))
 
 
@@ -129,8 +130,8 @@ def _needed_tile(train: Catalog) -> int | None:
     shrunk, own = (by_class(train, sides, 0.25) for sides in (input_sides(train, whole), object_sides(train)))
     if not ((shrunk < _TINY_OBJECT) & (own >= _TILE_GAIN * shrunk)).any():
         return None
-    size = _typical_size(train)
-    tiles = [16 * round(side / _tile_scale(train) / 16) for side in _TILE_INPUTS]
+    size, scale = _typical_size(train), _tile_scale(train)
+    tiles = [16 * round(side / scale / 16) for side in _TILE_INPUTS]
     return min(tiles, key=lambda tile: tile_count(*size, tile) * tile**2)
 
 
@@ -166,7 +167,7 @@ def _from_weights(settings: TrainSettings) -> dict[str, Any]:
     trained = as_checkpoint(content, file)["frcnn"]["config"] if is_checkpoint(content) else None
     if not trained or trained["model"]["name"] != settings.model.name:
         return {}
-    is_rescaled = any(lookup(settings.plain, key) not in ("auto", lookup(trained, key)) for key in SCALE_KEYS[:3])
+    is_rescaled = any(lookup(settings.plain, key) not in ("auto", lookup(trained, key)) for key in _INPUT_KEYS)
     return {key: lookup(trained, key) for key in open_keys if not (is_rescaled and key in SCALE_KEYS)}
 
 
