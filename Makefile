@@ -2,6 +2,8 @@
 PYTHON ?= python3
 NEWEST ?= 3.15
 BIN := .venv/bin
+# A process with one thread for each core: the tests' models are too small for more. ARGS=-n0 runs one process.
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile
 PROJECT := -e ".[dev,heic,mlflow,onnx,sweep,track,video,wandb]"
 # Nothing is compiled. Hydra's parser, which is plain Python, has no wheel.
 UV_INSTALL := $(BIN)/uv pip install --quiet --only-binary :all: --no-binary antlr4-python3-runtime
@@ -16,7 +18,7 @@ train: .venv/.installed ## train the demo, or ARGS="data.root=DIR ..."
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.installed ## run the tests; needs no network once installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(call PYTEST,.venv) $(ARGS)
 
 test-slow: .venv/.installed ## run the exhaustive tests
 	$(BIN)/python -m pytest -m "slow and not gpu" $(ARGS)
@@ -27,12 +29,12 @@ test-gpu: .venv/.installed ## run the tests that need CUDA
 test-newest: $(BIN)/uv ## run the tests on the newest Python and libraries; NEWEST= takes another version, or a path
 	$(BIN)/uv venv --quiet --clear --seed --python $(NEWEST) .venv-newest
 	$(UV_INSTALL) --python .venv-newest $(PROJECT)
-	.venv-newest/bin/python -m pytest $(ARGS)
+	$(call PYTEST,.venv-newest) $(ARGS)
 
 test-lowest: $(BIN)/uv ## run the tests on the lowest versions that pyproject.toml allows
 	$(BIN)/uv venv --quiet --clear --seed --python 3.11 .venv-lowest
 	$(UV_INSTALL) --python .venv-lowest --resolution lowest-direct $(PROJECT)
-	.venv-lowest/bin/python -m pytest $(ARGS)
+	$(call PYTEST,.venv-lowest) $(ARGS)
 
 install: .venv/.installed ## install into .venv, with every extra
 

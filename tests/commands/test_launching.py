@@ -133,7 +133,7 @@ def test_a_sweep_on_two_ranks_makes_one_folder_a_job(frcnn_cli, tiny, tmp_path):
     status, output = frcnn_cli("train", "-m", *tiny, "trainer.devices=2", "trainer.max_epochs=1", "optim.lr=1e-3,3e-4")
     assert status == 0, output
     *runs, sweep = sorted((tmp_path / "runs").iterdir())
-    assert [file.name for file in sweep.iterdir()] == ["runs.csv"]
+    assert {file.name for file in sweep.iterdir()} == {"runs.csv", ".frcnn-outputs"}
     facts = [read_checkpoint(run / "checkpoints/last.ckpt")["frcnn"] for run in runs]
     assert [(run["config"]["optim"]["lr"], run["finished"]) for run in facts] == [(1e-3, True), (3e-4, True)]
     assert not {"RANK", "MASTER_PORT"} & (os.environ.keys() - environment.keys())
