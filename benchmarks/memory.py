@@ -1,7 +1,10 @@
-"""Peak memory of `frcnn train` against the number of pictures: one epoch of generated ones, from an empty store."""
+"""Peak memory of `frcnn train` against the number of pictures: one epoch of generated ones, from an empty store.
+
+The peak is the whole command's, report included, as Linux counts it.
+"""
 
 import argparse
-import re
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,8 +14,6 @@ from frcnn import shell
 from frcnn.console import table
 from frcnn.data.demo import write_shapes
 
-PEAK = re.compile(r"peak memory ([\d.]+ \w+)")
-
 
 def measure(pictures: int, size: int, overrides: list[str]) -> list[object]:
     with tempfile.TemporaryDirectory() as folder:
@@ -21,9 +22,12 @@ def measure(pictures: int, size: int, overrides: list[str]) -> list[object]:
         keys = {"data.root": data, "runs_dir": Path(folder, "runs"), "cache.dir": store, "model.min_size": size}
         keys |= {"trainer.max_epochs": 1, "trainer.accelerator": "cpu"}
         command = [sys.executable, "-m", "frcnn", "train", *map(shell.override, keys, keys.values()), *overrides]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"Training on {pictures} pictures failed.")
         stored = sum(entry.stat().st_size for entry in store.glob("*"))
-    return [pictures, PEAK.findall(output)[-1], f"{stored / 1e9:.2f} GB"]
+    return [pictures, f"{usage.ru_maxrss * 1024 / 1e9:.2f} GB", f"{stored / 1e9:.2f} GB"]
 
 
 def main() -> None:
