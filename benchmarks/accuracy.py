@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from frcnn import shell
-from frcnn.console import table
+from frcnn.terminal import table
 
 
 class Row(NamedTuple):

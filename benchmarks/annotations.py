@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frcnn import console
+from frcnn import terminal
 
 COCO_IMAGES, COCO_BOXES = 118_287, 860_001
 WIDTH, HEIGHT = 640, 480
@@ -63,7 +63,7 @@ def megabytes(file: str, field: str) -> float:
 
 def open_training_data(file: Path):
     """All that training does before its first step: find and open every image, clean, check and fingerprint."""
-    from frcnn.data.dataset import open_dataset
+    from frcnn.datasets.dataset import open_dataset
 
     config = {"root": str(file.parent), "train": file.name, "val": "val.json"}
     dataset = open_dataset(config)
@@ -129,10 +129,10 @@ def run(folder: Path, images: int, parts: list[str]) -> None:
         size = (folder / name).stat().st_size / 1e6
         rows.append((reader, f"{count:,}", f"{size:,.0f}", f"{wall:.1f}", f"{processor:.1f}", f"{peak:,.0f}"))
     if rows:
-        console.say(console.table(("reader", "boxes", "file MB", "seconds", "CPU seconds", "peak MiB"), rows))
+        terminal.say(terminal.table(("reader", "boxes", "file MB", "seconds", "CPU seconds", "peak MiB"), rows))
     if "worker" in parts:
         readings = ", ".join(f"{each:.1f}" for each in in_new_process(measure_worker, folder / "train.json"))
-        console.say(f"A worker's private MiB from 1% of the epoch to its end: {readings}")
+        terminal.say(f"A worker's private MiB from 1% of the epoch to its end: {readings}")
 
 
 def main() -> None:

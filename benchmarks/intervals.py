@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.console import table
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.intervals import FIGURES, ap_interval, difference_interval, resampled_ap
 from frcnn.evaluation.results import Results
+from frcnn.terminal import table
 
 _OBJECTS_IN_TRUTH = 60_000
 _SIDE = 60  # pixels

@@ -18,11 +18,11 @@ import numpy as np
 import yaml
 
 import frcnn
-from frcnn import console
+from frcnn import terminal
 from frcnn.config.composing import compose_job
-from frcnn.data.catalog import Catalog
-from frcnn.data.dataset import open_dataset
-from frcnn.data.formats.writers import write_coco
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.dataset import open_dataset
+from frcnn.datasets.formats.writers import write_coco
 from frcnn.evaluation.matching import overlaps
 from frcnn.evaluation.results_file import read_results
 from frcnn.evaluation.suspects import find_suspects
@@ -105,7 +105,7 @@ def main() -> None:
     columns = {name: [each[name] for each in measured] for name in measured[0]}
     rows = [[name, *(f"{f(values):.2f}" for f in (np.mean, min, max))] for name, values in columns.items()]
     print(f"\n{len(errors)} errors in the {split} split, {draws} draws. Among the first {2 * len(errors)} suspects:")
-    print(console.table(["", "mean", "least", "most"], rows))
+    print(terminal.table(["", "mean", "least", "most"], rows))
 
 
 if __name__ == "__main__":

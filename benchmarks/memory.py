@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from frcnn import shell
-from frcnn.console import table
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
+from frcnn.terminal import table
 
 
 def measure(pictures: int, size: int, overrides: list[str]) -> list[object]:

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.runtimes import CLOCKS
-from frcnn.checkpoint import model_weights, read_checkpoint
 from frcnn.config.settings import Model
-from frcnn.console import table
-from frcnn.data.dataset import open_dataset
 from frcnn.data.samples import EvalSamples
+from frcnn.datasets.dataset import open_dataset
 from frcnn.inference.building import build_model, build_resize
 from frcnn.ops.machine import keep_freed_memory
+from frcnn.runs.checkpoint import model_weights, read_checkpoint
+from frcnn.terminal import table
 
 CONTENDERS = {"32-true": (True, False), "bf16-mixed, model.tuned=false": (False, True), "bf16-mixed": (True, True)}
 

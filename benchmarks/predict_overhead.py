@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from frcnn import Detector
-from frcnn.data.images import IMAGE_SUFFIXES, read_image
+from frcnn.datasets.images import IMAGE_SUFFIXES, read_image
 from frcnn.ops.machine import keep_freed_memory
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 
 from frcnn import Detector
-from frcnn.checkpoint import read_checkpoint
-from frcnn.data.dataset import open_dataset
-from frcnn.inference.export.formats import checked_onnx
-from frcnn.inference.export.int8 import int8_content
-from frcnn.inference.export.trial import outcome_table, side_by_side, spread
+from frcnn.datasets.dataset import open_dataset
+from frcnn.export.formats import checked_onnx
+from frcnn.export.int8 import int8_content
+from frcnn.export.trial import outcome_table, side_by_side, spread
 from frcnn.inference.onnx_model import OnnxModel
 from frcnn.inference.pipeline import with_settings
 from frcnn.model.structures import Detections
 from frcnn.ops.machine import keep_freed_memory
+from frcnn.runs.checkpoint import read_checkpoint
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 

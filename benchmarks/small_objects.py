@@ -14,16 +14,16 @@ from PIL import Image, ImageFilter
 from torch import Tensor
 
 from frcnn import Detector, shell
-from frcnn.checkpoint import read_checkpoint
-from frcnn.console import table
-from frcnn.data.dataset import open_dataset
 from frcnn.data.transforms import Resize
+from frcnn.datasets.dataset import open_dataset
 from frcnn.evaluation.metrics import score, shown
 from frcnn.inference.card import Card
 from frcnn.inference.pipeline import Pipeline
 from frcnn.inference.predicting import detect_in_catalog
 from frcnn.inference.tiling import detect_in_tiles
 from frcnn.model.structures import Detections
+from frcnn.runs.checkpoint import read_checkpoint
+from frcnn.terminal import table
 
 
 def search(options: argparse.Namespace) -> None:

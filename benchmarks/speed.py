@@ -21,11 +21,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.contenders import KINDS, Batch, Contender, train_config
-from frcnn.console import table
-from frcnn.data.dataset import open_dataset
 from frcnn.data.samples import EvalSamples
 from frcnn.data.transforms import Resize
+from frcnn.datasets.dataset import open_dataset
 from frcnn.ops.machine import usable_cores
+from frcnn.terminal import table
 
 
 class Step(NamedTuple):

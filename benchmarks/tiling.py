@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from frcnn import Detector
-from frcnn.console import table
-from frcnn.data.catalog import Catalog
-from frcnn.data.dataset import open_dataset
-from frcnn.data.images import read_picture
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.dataset import open_dataset
+from frcnn.datasets.images import read_picture
 from frcnn.evaluation.metrics import score, shown
 from frcnn.inference.predicting import detect_in_catalog
+from frcnn.terminal import table
 
 MOSAIC_CAP = 1000  # detections an image, so that the cap holds neither method back
 

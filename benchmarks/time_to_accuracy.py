@@ -22,9 +22,9 @@ def train_stock(data: Path, seed: int) -> None:
     import torch
 
     from benchmarks.contenders import stock_detector, stock_inputs, train_config
-    from frcnn.data.dataset import open_dataset
     from frcnn.data.samples import EvalSamples, TrainSamples
     from frcnn.data.transforms import Resize
+    from frcnn.datasets.dataset import open_dataset
     from frcnn.evaluation.metrics import score
     from frcnn.evaluation.results import Results
     from frcnn.model.boxes import BoxCoder

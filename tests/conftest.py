@@ -75,7 +75,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A tiny COCO dataset, shared by all tests: copy it before changing it."""
-    from frcnn.data.demo import write_shapes
+    from frcnn.datasets.demo import write_shapes
 
     folder = tmp_path_factory.mktemp("shapes")
     write_shapes(folder, counts={"train": 8, "val": 4})

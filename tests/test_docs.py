@@ -16,7 +16,7 @@ from PIL import Image
 
 from frcnn import cli
 from frcnn.config import composing
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
 from frcnn.inference.video import VIDEO_SUFFIXES
 from tests.conftest import REPOSITORY
 from tests.inference.checkpoints import untrained
@@ -99,7 +99,9 @@ def test_the_examples_of_extending_run_in_order(examples, frcnn_cli, trained_run
         for arguments in commands(text) if kind == "sh" else ():
             status, output = frcnn_cli(*made_small(arguments, "my/data", trained_run))
             assert status == 0, f"{shlex.join(arguments)}\n{output}"
-    assert names["scores"]["images"] == 2 and names["file"].is_file() and names["audit"]
+    assert names["scores"]["images"] == 2
+    assert names["file"].is_file()
+    assert names["audit"]
 
 
 def needs_more_than_this_machine(arguments):

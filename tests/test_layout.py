@@ -41,4 +41,5 @@ def test_using_a_model_needs_nothing_of_training():
         reached |= waiting
         waiting = {other for file in waiting for other in imported_by(file)} - reached
     layers = set(map(layer_of, reached))
-    assert "model" in layers and "training" not in layers
+    assert "model" in layers
+    assert "training" not in layers

@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 
-from frcnn.checkpoint import DamagedCheckpoint, is_resumable, read_tensor_file
 from frcnn.errors import UserError
+from frcnn.runs.checkpoint import DamagedCheckpoint, is_resumable, read_tensor_file
 
 
 @pytest.fixture
@@ -31,7 +31,8 @@ def test_tensors_and_plain_values_arrive_unchanged(saved):
     file = saved({"model": tensors, **plain})
     content = read_tensor_file(file)
     torch.testing.assert_close(content.pop("model"), tensors, rtol=0, atol=0)
-    assert content == plain and is_resumable(file)
+    assert content == plain
+    assert is_resumable(file)
 
 
 def test_a_file_from_a_gpu_is_read(saved):

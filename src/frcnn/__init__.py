@@ -7,8 +7,8 @@ from frcnn.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from frcnn.api import check, compare, evaluate, export, list_runs, review, train
-    from frcnn.data.annotations import Annotations
     from frcnn.data.datamodule import DetectionDataModule
+    from frcnn.datasets.annotations import Annotations
     from frcnn.inference.detector import Detector
     from frcnn.inference.prediction import Prediction
     from frcnn.training.module import DetectorModule
@@ -38,7 +38,7 @@ _HOMES = {
     **dict.fromkeys(("train", "evaluate", "check", "export", "list_runs", "compare", "review"), "api"),
     "Detector": "inference.detector",
     "Prediction": "inference.prediction",
-    "Annotations": "data.annotations",
+    "Annotations": "datasets.annotations",
     "DetectionDataModule": "data.datamodule",
     "DetectorModule": "training.module",
     "Review": "training.review",

@@ -13,16 +13,16 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.config.composing import compose_job, merged
 from frcnn.config.job import Job
 from frcnn.config.settings import TrainSettings
 from frcnn.data.own_transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
+from frcnn.export import export as exporting
 from frcnn.inference import compare as comparing
 from frcnn.inference import evaluate as evaluating
-from frcnn.inference.export import export as exporting
 from frcnn.legacy.training import with_imports
 from frcnn.runs import listing
 from frcnn.runs.identity import as_requested
@@ -66,7 +66,7 @@ def train(
 def train_job(job: Job[TrainSettings], parts: Parts | None = None) -> Run:
     """Where the command and the function meet."""
     if job.notice and job.settings.ckpt_path in (None, "auto"):
-        console.say(job.notice)
+        terminal.say(job.notice)
     with with_imports(as_requested(job)) as imported:
         return training.train(imported, parts or Parts())
 

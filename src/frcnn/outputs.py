@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from frcnn import shell
-from frcnn.checkpoint import is_resumable
 from frcnn.config.settings import FindsRun, WritesOut
-from frcnn.durable import explained_write, replacing, write_file
 from frcnn.errors import RunError, UserError
+from frcnn.files import explained_write, replacing, write_file
+from frcnn.runs.checkpoint import is_resumable
 from frcnn.signatures import released_outputs, starts_with
 
 LEDGER = ".frcnn-outputs"

@@ -4,7 +4,7 @@ import time
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from frcnn import console
+from frcnn import terminal
 
 _REDRAW_SECONDS = 0.2
 _LINE_SECONDS = 10
@@ -15,11 +15,11 @@ class Bar:
 
     def __init__(self, title: str, *, total: int | None, unit: str = "images", inner: bool = False) -> None:
         self.total, self._shown = total, time.monotonic()
-        self._is_drawn = console.terminal.is_interactive and not inner
+        self._is_drawn = terminal.console.is_interactive and not inner
         self._status = [MofNCompleteColumn(), TextColumn(f"{{task.fields[rate]:.1f}} {unit}/s"), TimeRemainingColumn()]
         columns = [TextColumn("{task.description}", markup=False), BarColumn(24), *self._status]
         self._progress = Progress(
-            *columns, console=console.terminal, auto_refresh=False, transient=True, disable=not self._is_drawn
+            *columns, console=terminal.console, auto_refresh=False, transient=True, disable=not self._is_drawn
         )
         self._task = self._progress.add_task(title, total=total, rate=0.0)
 
@@ -39,4 +39,4 @@ class Bar:
         task.total = self.total
         self._progress.update(self._task, rate=task.completed / (task.elapsed or 1), refresh=self._is_drawn)
         if not self._is_drawn:
-            console.say("  ".join([task.description, *(str(column(task)) for column in self._status)]))
+            terminal.say("  ".join([task.description, *(str(column(task)) for column in self._status)]))

@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 from pycocotools.coco import COCO
 
-from tests.data import exports as x
-from tests.data import test_tool_exports as tools
-from tests.data.exports import ALL, TRAIN, VAL
-from tests.data.tool_files import WRITERS
+from tests.datasets import exports as x
+from tests.datasets import test_tool_exports as tools
+from tests.datasets.exports import ALL, TRAIN, VAL
+from tests.datasets.tool_files import WRITERS
 
 
 def snapshot(folder):
@@ -26,7 +26,9 @@ def test_a_sound_dataset_passes_untouched_and_its_labels_read_back(frcnn_cli, tm
     assert "<script>[red]" in output
     assert shlex.split(output.splitlines()[-1])[-1] == "data.classes={dog:cat}"
     page = (tmp_path / "audit/report.html").read_text(encoding="utf-8")
-    assert "<script>" not in page and "&lt;script&gt;" in page and "data:image/jpeg" in page
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert "data:image/jpeg" in page
     assert len(COCO(str(tmp_path / "audit/test.coco.json")).anns) == 4
     assert x.everything(tmp_path / "audit", images=str(root)) == x.everything(root, classes={"dog": "cat"})
 
@@ -110,10 +112,12 @@ def test_the_converted_dataset_reads_back_with_its_splits(kind, frcnn_cli, tmp_p
     with mock.patch("frcnn.reporting.audit._charts", return_value=()):
         assert frcnn_cli("check", "data.root=in", f"labels={kind}", "out=new").status == 0
     dataset = x.audit(tmp_path / "new" / kind)
-    assert dataset.format == kind.upper() and not dataset.errors()
+    assert dataset.format == kind.upper()
+    assert not dataset.errors()
     for split, some in truth.items():
         assert sorted(each[1:] for each in x.contents(dataset.splits[split])) == sorted(
             each[1:] for each in x.expected(some)
         )
     status, output = frcnn_cli("check", "data.root=in", f"labels={kind}", "out=new")
-    assert status == 2 and "corrected by hand" in output
+    assert status == 2
+    assert "corrected by hand" in output

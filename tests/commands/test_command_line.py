@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from frcnn import cli, shell
-from frcnn.commands.hydra_app.app import run_app
+from frcnn.cli.app import run_app
 from frcnn.config.job import Job
 
 REPOSITORY = Path(__file__).parents[2]
@@ -113,7 +113,8 @@ def test_a_mistake_is_explained_in_a_few_lines_and_leaves_nothing(frcnn_cli, tmp
     status, output = frcnn_cli(*arguments.split())
     assert status == 2
     assert explanation in output
-    assert output.startswith("error: ") and len(output.splitlines()) <= 4
+    assert output.startswith("error: ")
+    assert len(output.splitlines()) <= 4
     assert list(tmp_path.iterdir()) == []
 
 
@@ -134,7 +135,8 @@ def test_a_users_own_experiment_is_checked_too(frcnn_cli, tmp_path, content, exp
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text(f"# @package _global_\n{content}\n", encoding="latin-1")
     status, output = frcnn_cli("train", "--config-dir", ".", "experiment=mine")
-    assert status == 2 and explanation in output
+    assert status == 2
+    assert explanation in output
 
 
 @pytest.mark.parametrize("content", ["seed: 1", "\ufeff# @package _global_\ndefaults: [override /optim: sgd]"])
@@ -142,7 +144,8 @@ def test_an_experiment_without_its_header_is_explained(frcnn_cli, tmp_path, cont
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment/mine.yaml").write_text(content, encoding="utf-8")
     status, output = frcnn_cli("train", "--config-dir", ".", "experiment=mine")
-    assert status == 2 and "# @package _global_" in output
+    assert status == 2
+    assert "# @package _global_" in output
 
 
 @pytest.mark.parametrize(

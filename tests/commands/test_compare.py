@@ -19,12 +19,15 @@ def files(shapes, frcnn_cli):
 
 def test_results_files_are_compared_b_less_a(frcnn_cli, files):
     status, output = frcnn_cli("compare", "detections=[none.json,all.json]", f"data.val={files}", "out=out")
-    assert status == 0 and "B has the higher AP, by more than noise" in output and "seed" in output, output
+    assert status == 0, output
+    assert "B has the higher AP, by more than noise" in output, output
+    assert "seed" in output, output
     compared = json.loads(Path("out/compare.json").read_bytes())
     assert compared["difference"] == dict.fromkeys(("AP", "AP50"), {"value": 1, "low": 1, "high": 1})  # noqa: RUF024
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert all(name in page for name in compared["per_class"])
-    assert all(Path(each["source"]).name in page for each in compared["most_changed"]) and compared["most_changed"]
+    assert all(Path(each["source"]).name in page for each in compared["most_changed"])
+    assert compared["most_changed"]
 
 
 def test_a_run_is_scored_as_eval_does_against_a_file_or_another_model(trained_run, files):
@@ -38,7 +41,8 @@ def test_a_run_is_scored_as_eval_does_against_a_file_or_another_model(trained_ru
 def test_a_model_that_was_trained_on_the_pictures_is_warned_of(frcnn_cli, trained_run):
     both = f"ckpt_path=[{trained_run}/checkpoints/best.ckpt,last]"
     status, output = frcnn_cli("compare", both, f"run_dir={trained_run}", "split=train")
-    assert status == 0 and output.count("was trained on 8 of these 8 pictures") == 2, output
+    assert status == 0, output
+    assert output.count("was trained on 8 of these 8 pictures") == 2, output
 
 
 @pytest.mark.parametrize(
@@ -52,4 +56,5 @@ def test_a_model_that_was_trained_on_the_pictures_is_warned_of(frcnn_cli, traine
 )
 def test_incomplete_requests_say_what_is_wanted(frcnn_cli, arguments, expected):
     status, output = frcnn_cli("compare", *arguments)
-    assert status == 2 and expected in output
+    assert status == 2
+    assert expected in output

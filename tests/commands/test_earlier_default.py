@@ -18,7 +18,8 @@ def job_of(frcnn_cli, *overrides):
 def test_a_key_of_the_body_chooses_it(frcnn_cli, override):
     job = job_of(frcnn_cli, override, "model.min_size=96")
     assert (job.settings.model.name, job.settings.model.vit) == ("resnet18_lite", None)
-    assert job.settings.model.min_size == 96 and override.partition("=")[0] in job.notice
+    assert job.settings.model.min_size == 96
+    assert override.partition("=")[0] in job.notice
 
 
 def test_its_weights_choose_it(frcnn_cli, trained_run):
@@ -37,4 +38,5 @@ def test_the_users_own_experiment_chooses_it(frcnn_cli, tmp_path):
 )
 def test_other_commands_get_the_default(frcnn_cli, overrides):
     job = job_of(frcnn_cli, *overrides)
-    assert job.settings.model.name == "dinov2_lite" and job.notice is None
+    assert job.settings.model.name == "dinov2_lite"
+    assert job.notice is None

@@ -6,8 +6,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from frcnn import Detector
-from frcnn.checkpoint import read_checkpoint, write_checkpoint
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
+from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 
 
 def read(file):
@@ -61,7 +61,8 @@ def test_eval_agrees_with_training_the_api_pycocotools_and_its_own_results_file(
     detector = Detector.load(trained_run / "checkpoints" / "best.ckpt")
     found = detector(labels_file(shapes).parent / image["file_name"], threshold=0)
     expected = [result for result in results if result["image_id"] == image["id"]]
-    assert expected and found.scores.tolist() == [result["score"] for result in expected]
+    assert expected
+    assert found.scores.tolist() == [result["score"] for result in expected]
     assert found.boxes[:, :2].tolist() == [result["bbox"][:2] for result in expected]
     assert found.names == [truth.cats[result["category_id"]]["name"] for result in expected]
 
@@ -88,20 +89,25 @@ def test_other_data_is_not_read_with_the_box_format_of_the_training_data(frcnn_c
 def test_classes_without_a_partner_are_named(frcnn_cli, best, other_data, tmp_path):
     root = other_data(lambda category: category | ({"name": "[red]yeti"} if category["id"] == 1 else {}))
     status, output = frcnn_cli("eval", best, f"data.root={root}", "out=scores")
-    assert status == 0 and "does not know '[red]yeti'" in output and "left out" in output
+    assert status == 0
+    assert "does not know '[red]yeti'" in output
+    assert "left out" in output
     assert 1 not in {result["category_id"] for result in read(tmp_path / "scores" / "detections.json")}
 
 
 def test_data_with_none_of_the_classes_is_refused(frcnn_cli, best, other_data):
     root = other_data(lambda category: category | {"name": category["name"].upper()})
     status, output = frcnn_cli("eval", best, f"data.root={root}")
-    assert status == 2 and "none of the model's classes" in output and "data.classes=" in output
+    assert status == 2
+    assert "none of the model's classes" in output
+    assert "data.classes=" in output
 
 
 def test_a_run_keeps_its_own_metrics_and_report(frcnn_cli, best, trained_run, shapes):
     for arguments in (["eval", best], ["check", f"data.root={shapes}"]):
         status, output = frcnn_cli(*arguments, f"out={trained_run}")
-        assert status == 2 and "run's folder" in output
+        assert status == 2
+        assert "run's folder" in output
 
 
 def test_data_with_only_val_is_scored_on_what_training_held_out_wherever_it_lies(frcnn_cli, tmp_path):
@@ -129,7 +135,8 @@ def test_data_with_only_val_is_scored_on_what_training_held_out_wherever_it_lies
 )
 def test_incomplete_requests_say_what_is_wanted(frcnn_cli, arguments, expected):
     status, output = frcnn_cli("eval", *arguments)
-    assert status == 2 and expected in output
+    assert status == 2
+    assert expected in output
 
 
 def test_crowded_images_are_warned_about_and_score_1_with_a_higher_cap(frcnn_cli, tmp_path):

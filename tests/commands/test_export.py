@@ -9,8 +9,8 @@ import torch
 
 from frcnn import Detector, UserError
 from frcnn.data.transforms import Resize
-from frcnn.inference.export import onnx_export
-from frcnn.inference.export.agreement import compare, probe_picture
+from frcnn.export import onnx_export
+from frcnn.export.agreement import compare, probe_picture
 from tests.conftest import run_frcnn
 from tests.inference.checkpoints import untrained
 
@@ -26,7 +26,8 @@ def checkpoint(trained_run):
 def exported(checkpoint, tmp_path_factory):
     file = tmp_path_factory.mktemp("export") / "model.onnx"
     status, output = run_frcnn("export", f"ckpt_path={checkpoint}", f"out={file}")
-    assert status == 0 and "no detections" in output, output
+    assert status == 0, output
+    assert "no detections" in output, output
     return file
 
 
@@ -42,7 +43,8 @@ def test_plain_onnx_runtime_gives_the_checkpoints_detections(exported, checkpoin
         expected = detector(picture, threshold=0)
         assert len(boxes) == len(expected) > 0
         np.testing.assert_allclose(scores, expected.scores, atol=1e-4)
-        assert labels[0] == expected.labels[0] and boxes[0] == pytest.approx(expected.boxes[0].tolist(), abs=0.05)
+        assert labels[0] == expected.labels[0]
+        assert boxes[0] == pytest.approx(expected.boxes[0].tolist(), abs=0.05)
 
 
 def test_predict_eval_and_the_api_take_the_onnx_file(frcnn_cli, exported, checkpoint, shapes, trained_run, tmp_path):
@@ -96,7 +98,8 @@ def test_the_graphs_resize_gives_the_same_pixels(size):
 )
 def test_each_kind_of_model_exports_to_onnx(frcnn_cli, tmp_path, model):
     status, output = frcnn_cli("export", f"ckpt_path={untrained(tmp_path, *model)}")
-    assert status == 0 and int(re.search(r"(\d+) of \d+ detections are the same", output)[1]) >= 10, output
+    assert status == 0, output
+    assert int(re.search(r"(\d+) of \d+ detections are the same", output)[1]) >= 10, output
     assert Detector.load(tmp_path / "untrained.onnx").classes == ("猫", "dog")
 
 
@@ -104,7 +107,9 @@ def test_a_graph_that_differs_is_not_written(frcnn_cli, checkpoint, tmp_path, mo
     traceable = onnx_export.TraceableResize
     monkeypatch.setattr(onnx_export, "TraceableResize", lambda resize: traceable(Resize(70, 96)))
     status, output = frcnn_cli("export", f"ckpt_path={checkpoint}", "out=model.onnx")
-    assert status == 1 and "fails its check" in output and not list(tmp_path.iterdir())
+    assert status == 1
+    assert "fails its check" in output
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,8 @@ def test_weights_are_smaller_and_detect_the_same(frcnn_cli, checkpoint, tmp_path
     small, full = (Detector.load(file)(probe_picture(60, 80), threshold=0) for file in ("small.ckpt", checkpoint))
     assert torch.equal(small.boxes, full.boxes)
     status, output = frcnn_cli("train", "ckpt_path=small.ckpt")
-    assert status == 2 and "weights=" in output
+    assert status == 2
+    assert "weights=" in output
 
 
 @pytest.mark.parametrize(
@@ -152,13 +158,15 @@ def test_refusals(frcnn_cli, checkpoint, arguments, expected):
     status, output = frcnn_cli(
         "export", f"ckpt_path={checkpoint}", *(a.format(checkpoint=checkpoint) for a in arguments)
     )
-    assert status == 2 and expected in output
+    assert status == 2
+    assert expected in output
 
 
 def test_a_missing_extra_gives_the_install_command(frcnn_cli, checkpoint, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     status, output = frcnn_cli("export", f"ckpt_path={checkpoint}", "out=a.onnx")
-    assert status == 2 and re.search(r"-m pip install 'onnx>=\S+' 'onnxruntime>=\S+'", output)
+    assert status == 2
+    assert re.search(r"-m pip install 'onnx>=\S+' 'onnxruntime>=\S+'", output)
 
 
 def test_a_damaged_onnx_file_is_named(tmp_path):

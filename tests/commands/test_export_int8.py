@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from frcnn import Detector
-from frcnn.checkpoint import read_checkpoint
-from frcnn.data.dataset import open_dataset
-from frcnn.data.images import read_image
-from frcnn.inference.export import int8
-from frcnn.inference.export.formats import shifted_onnx
-from frcnn.inference.export.quantising import calibration_pictures
-from frcnn.inference.export.trial import Outcome
+from frcnn.datasets.dataset import open_dataset
+from frcnn.datasets.images import read_image
+from frcnn.export import int8
+from frcnn.export.formats import shifted_onnx
+from frcnn.export.quantising import calibration_pictures
+from frcnn.export.trial import Outcome
+from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import run_frcnn
 from tests.inference.checkpoints import untrained
 
@@ -53,7 +53,9 @@ def test_the_printed_scores_are_those_of_eval(exported, checkpoint, frcnn_cli, s
 
 def test_it_runs_in_integers_and_stays_near_the_float_model(exported, checkpoint, shapes, tmp_path):
     operators = operators_that_run(exported[0], tmp_path)
-    assert operators["QLinearConv"] > 5 and operators["QLinearMatMul"] and operators["MatMulIntegerToFloat"]
+    assert operators["QLinearConv"] > 5
+    assert operators["QLinearMatMul"]
+    assert operators["MatMulIntegerToFloat"]
     assert not operators["RoiAlign"]
     pictures = sorted((shapes / "val").glob("*.jpg"))
     ours = Detector.load(checkpoint, proposals=20)(pictures, threshold=0)
@@ -70,7 +72,8 @@ def test_the_metadata_says_how_it_was_made(exported, checkpoint):
     texts = onnxruntime.InferenceSession(exported[0]).get_modelmeta().custom_metadata_map
     metadata, model = {key: json.loads(text) for key, text in texts.items()}, read_checkpoint(checkpoint)["frcnn"]
     assert metadata["input_size"] == {key: model["config"]["model"][key] for key in ("min_size", "max_size")}
-    assert metadata["settings"]["rpn.test_proposals"] == 20 and metadata["precision"] == "int8"
+    assert metadata["settings"]["rpn.test_proposals"] == 20
+    assert metadata["precision"] == "int8"
     assert run_frcnn("--version").output == f"frcnn {metadata['frcnn_version']}\n"
     assert Detector.load(exported[0]).card == Detector.load(checkpoint).card
 
@@ -80,7 +83,8 @@ def test_a_large_loss_is_a_warning_with_a_remedy(checkpoint):
         return int8.loss_warning(Outcome(0.5, 1, 1), Outcome(ap, 1, 1), read_checkpoint(checkpoint), kept)
 
     assert warning(0.485, []) is None
-    assert "loses 0.030 AP" in warning(0.47, []) and "'keep_float=[rpn,backbone]'" in warning(0.47, ["rpn"])
+    assert "loses 0.030 AP" in warning(0.47, [])
+    assert "'keep_float=[rpn,backbone]'" in warning(0.47, ["rpn"])
 
 
 def test_a_tiled_model_is_calibrated_on_tiles_around_objects(shapes):
@@ -100,7 +104,9 @@ def test_a_tiled_model_is_calibrated_on_tiles_around_objects(shapes):
 )
 def test_refusals(frcnn_cli, checkpoint, tmp_path, arguments, expected):
     status, output = frcnn_cli("export", f"ckpt_path={checkpoint}", "out=./", *arguments)
-    assert status == 2 and expected in output and not list(tmp_path.iterdir())
+    assert status == 2
+    assert expected in output
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow
@@ -110,7 +116,8 @@ def test_a_tiled_transformer_keeps_its_tiles_and_the_parts_that_are_spared(frcnn
     export = ("export", "ckpt_path=best", "precision=int8", "calibration_images=2", "val_images=1", "out=a.onnx")
     for kept, is_quantised in (("[]", True), ("[vit,backbone,rpn,roi,edges]", False)):
         status, output = frcnn_cli(*export, "run_dir=run", f"keep_float={kept}")
-        assert status == 0 and Detector.load("a.onnx").card.tile == 64, output
+        assert status == 0, output
+        assert Detector.load("a.onnx").card.tile == 64, output
         operators = operators_that_run("a.onnx", tmp_path)
         assert bool(operators["QGemm"]) == bool(operators["QLinearConv"]) == is_quantised
 
@@ -123,4 +130,5 @@ def test_other_presets_quantise_on_data_that_is_named(frcnn_cli, shapes, tmp_pat
     content["frcnn"]["classes"] = list(open_dataset({"root": str(shapes)}).classes[:2])
     torch.save(content, file)
     status, output = frcnn_cli("export", f"ckpt_path={file}", "precision=int8", f"data.root={shapes}")
-    assert status == 0 and operators_that_run(tmp_path / "untrained.int8.onnx", tmp_path)["QLinearConv"], output
+    assert status == 0, output
+    assert operators_that_run(tmp_path / "untrained.int8.onnx", tmp_path)["QLinearConv"], output

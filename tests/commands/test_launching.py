@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from frcnn.checkpoint import read_checkpoint
+from frcnn.runs.checkpoint import read_checkpoint
 
 TRAIN_PY = str(Path(__file__).parents[2] / "train.py")
 
@@ -111,8 +111,11 @@ def test_a_rank_that_is_killed_ends_them_all_with_one_explanation(frcnn_cli, tin
 
     threading.Thread(target=kill_rank_1, daemon=True).start()
     status, output = frcnn_cli("train", *tiny, "trainer.devices=2", "trainer.max_epochs=500")
-    assert status == 1 and "rank 1 was killed by SIGKILL" in output and "Traceback" not in output
-    assert len(ranks) == 2 and all(map(is_gone, ranks))
+    assert status == 1
+    assert "rank 1 was killed by SIGKILL" in output
+    assert "Traceback" not in output
+    assert len(ranks) == 2
+    assert all(map(is_gone, ranks))
     [last] = has_saved(tmp_path)
     assert "epoch 1/500" in (last.parents[1] / "train.log").read_text()
 
@@ -124,7 +127,8 @@ def test_two_torchrun_nodes_share_one_run_folder(tiny, tmp_path):
     assert ["Finished." in output for _, output in outcomes] == [True, False]
     [run] = (tmp_path / "runs").iterdir()
     facts = read_checkpoint(run / "checkpoints/last.ckpt")["frcnn"]
-    assert facts["finished"] and facts["config"]["trainer"]["num_nodes"] == 2
+    assert facts["finished"]
+    assert facts["config"]["trainer"]["num_nodes"] == 2
 
 
 @pytest.mark.slow
@@ -147,7 +151,8 @@ def test_ctrl_c_stops_all_ranks_and_the_printed_command_resumes_exactly(frcnn_cl
         ranks = process.children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         output, _ = process.communicate(timeout=120)
-    assert process.returncode == 130 and "Traceback" not in output, output
+    assert process.returncode == 130, output
+    assert "Traceback" not in output, output
     assert all(map(is_gone, ranks))
     assert frcnn_cli(*shlex.split(output.splitlines()[-1])[1:]).status == 0
     assert frcnn_cli("train", *arguments, "run_dir=unbroken").status == 0
@@ -160,12 +165,14 @@ def test_the_ranks_die_with_a_killed_launcher_and_the_run_can_go_on(frcnn_cli, t
     with started([sys.executable, TRAIN_PY, *tiny, "trainer.devices=2", "trainer.max_epochs=500"], tmp_path) as process:
         first_save(process, tmp_path)
         status, output = frcnn_cli("train", "ckpt_path=last")
-        assert status == 2 and f"in use by another process (process {process.pid})" in output
+        assert status == 2
+        assert f"in use by another process (process {process.pid})" in output
         ranks = process.children(recursive=True)
         process.kill()
         wait_for(lambda: all(map(is_gone, ranks)))
     status, output = frcnn_cli("train", "ckpt_path=last", "trainer.devices=1", "trainer.max_time=0")
-    assert status == 0 and "Resuming at epoch" in output
+    assert status == 0
+    assert "Resuming at epoch" in output
 
 
 @pytest.mark.slow
@@ -176,7 +183,8 @@ def test_srun_tasks_requeue_with_auto_and_the_run_then_goes_on_alone(frcnn_cli, 
     assert "has already finished" in outcomes[0][1]
     assert len(list((tmp_path / "runs").iterdir())) == 1
     status, output = frcnn_cli("train", "ckpt_path=last", "trainer.max_epochs=3")
-    assert status == 0 and "Finished." in output
+    assert status == 0
+    assert "Finished." in output
 
 
 @pytest.mark.slow
@@ -201,4 +209,5 @@ def test_a_sweep_under_torchrun(tiny, tmp_path):
     outcomes = together(tmp_path, *torchrun_nodes("-m", *tiny, "trainer.max_epochs=1", "optim.lr=1e-3,3e-4"))
     assert [status for status, _ in outcomes] == [0, 0], outcomes
     *runs, sweep = sorted((tmp_path / "runs").iterdir())
-    assert len(has_saved(tmp_path)) == len(runs) == 2 and (sweep / "runs.csv").is_file()
+    assert len(has_saved(tmp_path)) == len(runs) == 2
+    assert (sweep / "runs.csv").is_file()

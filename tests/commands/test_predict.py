@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from frcnn import Detector
-from frcnn.checkpoint import read_checkpoint
-from frcnn.data.dataset import open_dataset
+from frcnn.datasets.dataset import open_dataset
 from frcnn.inference import video
+from frcnn.runs.checkpoint import read_checkpoint
 
 
 @pytest.fixture
@@ -67,14 +67,16 @@ def test_a_tree_gives_the_apis_detections_and_a_drawing_of_its_own_for_each_imag
     assert list(written[0]) == ["source", "frame", "time", "width", "height", "detections"]
     assert (written[0]["frame"], written[0]["width"], written[0]["height"]) == (None, 80, 60)
     found = Detector.load(checkpoint)(tmp_path / written[0]["source"], threshold=0)
-    assert found.names and found.names == [each["label"] for each in written[0]["detections"]]
+    assert found.names
+    assert found.names == [each["label"] for each in written[0]["detections"]]
     np.testing.assert_allclose([each["box"] for each in written[0]["detections"]], found.boxes, atol=1e-3)
 
 
 def test_the_threshold_defaults_to_the_checkpoints(frcnn_cli, checkpoint, photos, tmp_path):
     threshold = read_checkpoint(checkpoint)["frcnn"]["threshold"]
     status, output = frcnn_cli("predict", f"ckpt_path={checkpoint}", "source=photos/a_x.jpg", "draw=false")
-    assert status == 0 and f"at threshold {threshold}" in output
+    assert status == 0
+    assert f"at threshold {threshold}" in output
     scores = Detector.load(checkpoint)(photos / "a_x.jpg", threshold=0).scores
     assert len(lines(tmp_path / "runs" / "predict")[0]["detections"]) == (scores >= threshold).sum() < len(scores)
     assert not (tmp_path / "runs" / "predict" / "drawn").exists()
@@ -85,7 +87,10 @@ def test_unreadable_files_are_named_and_skipped_and_the_status_shows_it(predict,
     (tmp_path / "in" / "cut.jpg").write_bytes((tmp_path / "in" / "good.jpg").read_bytes()[:900])
     (tmp_path / "in" / "empty.mp4").touch()
     status, output = predict("source=in")
-    assert status == 2 and "cut.jpg" in output and "empty.mp4" in output and "2 of 3" in output
+    assert status == 2
+    assert "cut.jpg" in output
+    assert "empty.mp4" in output
+    assert "2 of 3" in output
     assert [line["source"] for line in lines(tmp_path / "out")] == ["in/good.jpg"]
 
 
@@ -100,7 +105,9 @@ def test_inputs_are_never_overwritten_nor_outputs_read_again(predict, photos):
         assert len(lines(photos / "later")) == 6
     before = contents(photos)
     status, output = predict("source=photos/drawn", "out=photos")
-    assert status == 2 and "lies where the output" in output and contents(photos) == before
+    assert status == 2
+    assert "lies where the output" in output
+    assert contents(photos) == before
 
 
 @pytest.mark.parametrize("kind", ["coco", "voc", "yolo"])
@@ -123,7 +130,8 @@ def test_our_reader_reads_the_labels_back_and_corrections_are_safe(predict, phot
         boxes = [pytest.approx(each["box"], abs=0.5 if kind == "voc" else 0.01) for each in line["detections"]]
         assert ([line["height"], line["width"]], [each["label"] for each in line["detections"]], boxes) in read_back
     status, output = predict("source=photos", f"labels={kind}")
-    assert status == 2 and "corrected by hand" in output
+    assert status == 2
+    assert "corrected by hand" in output
 
 
 def test_a_video_of_odd_size_becomes_a_playable_one_of_the_same_length(predict, tmp_path):
@@ -144,7 +152,8 @@ def test_tracking_gives_ids_and_times_and_classes_filter(predict, tmp_path):
     everything = lines(tmp_path / "out")
     name = everything[0]["detections"][0]["label"]
     status, output = predict("source=clip.mp4", "track=true", f"classes=[{name}]", "batch_size=2")
-    assert status == 0 and "tracked through" in output, output
+    assert status == 0, output
+    assert "tracked through" in output, output
     tracked = lines(tmp_path / "out")
     assert [line["time"] for line in tracked] == pytest.approx([0, 1.001 / 30, 2.002 / 30], abs=1e-6)
     for line, unfiltered in zip(tracked, everything, strict=True):
@@ -160,7 +169,9 @@ def test_a_video_that_was_cut_short_is_named_and_its_frames_are_kept(predict, tm
     content = (tmp_path / name).read_bytes()
     (tmp_path / name).write_bytes(content[: len(content) * 2 // 3])
     status, output = predict(f"source={name}")
-    assert status == 2 and name in output and 0 < len(lines(tmp_path / "out")) < 12
+    assert status == 2
+    assert name in output
+    assert 0 < len(lines(tmp_path / "out")) < 12
 
 
 def test_a_video_whose_tags_are_not_utf8_is_read(tmp_path):
@@ -206,11 +217,13 @@ def test_a_camera_runs_until_ctrl_c_and_leaves_a_playable_video(predict, tmp_pat
 def test_a_missing_camera_is_named(predict, tmp_path, monkeypatch):
     monkeypatch.setattr(video, "camera_device", lambda index: (str(tmp_path / "video3"), "v4l2"))
     status, output = predict("source=3")
-    assert status == 2 and "Cannot read camera 3" in output
+    assert status == 2
+    assert "Cannot read camera 3" in output
 
 
 def test_a_missing_extra_gives_the_install_command(predict, tmp_path, monkeypatch):
     write_clip(tmp_path / "clip.mp4")
     monkeypatch.setitem(sys.modules, "av", None)
     status, output = predict("source=clip.mp4")
-    assert status == 2 and f"{sys.executable} -m pip install 'av>=" in output
+    assert status == 2
+    assert f"{sys.executable} -m pip install 'av>=" in output

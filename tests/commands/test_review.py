@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import frcnn
-from frcnn.checkpoint import read_checkpoint
-from frcnn.data.dataset import open_dataset
-from frcnn.data.holdout import deal_folds
-from frcnn.data.provenance import unpacked
+from frcnn.datasets.dataset import open_dataset
+from frcnn.datasets.holdout import deal_folds
+from frcnn.datasets.provenance import unpacked
 from frcnn.errors import Interrupted
+from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.training import folds
 
 TINY = ("experiment=smoke", "trainer.max_steps=1", "trainer.accelerator=cpu", "data.num_workers=0")
@@ -64,7 +64,8 @@ def test_only_the_first_suggestions_are_applied(frcnn_cli, spoiled, shapes):
 
 def test_a_model_does_not_review_its_own_training_labels_without_a_warning(trained_run, frcnn_cli, capsys):
     review = frcnn.review({"ckpt_path": trained_run / "checkpoints/best.ckpt", "split": "train", "model.nms_iou": 0.4})
-    assert "Use folds=3" in capsys.readouterr().out and review.metrics["images"] == 8
+    assert "Use folds=3" in capsys.readouterr().out
+    assert review.metrics["images"] == 8
     assert review.suspects == lines(review.folder / "suspects.jsonl")
     assert "model.nms_iou=0.4" in (review.folder / "report.html").read_text(encoding="utf-8")
 
@@ -91,9 +92,11 @@ def test_folds_judge_each_picture_unseen_resume_and_share_features(frcnn_cli, sh
 
     monkeypatch.setattr(folds, "_detect", recording)
     status, output = frcnn_cli(*command)
-    assert status == 130 and "repeat its command" in output, output
+    assert status == 130, output
+    assert "repeat its command" in output, output
     status, output = frcnn_cli(*command)
-    assert status == 0 and "Cross-validated: AP" in output, output
+    assert status == 0, output
+    assert "Cross-validated: AP" in output, output
     assert output.count("finished earlier") == output.count("has already finished") == 1
 
     dataset = open_dataset({"root": str(shapes)})
@@ -133,4 +136,6 @@ def test_folds_include_what_training_would_hold_out(frcnn_cli, shapes):
 )
 def test_requests_that_cannot_be_met_say_why(frcnn_cli, shapes, arguments, expected):
     status, output = frcnn_cli("review", f"data.root={shapes}", *arguments)
-    assert status == 2 and expected in output and not Path("runs").exists()
+    assert status == 2
+    assert expected in output
+    assert not Path("runs").exists()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from frcnn.checkpoint import read_checkpoint
+from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.training.fit import fit
 
 DOCS = Path(__file__).parents[2] / "docs/sweeps.md"
@@ -58,7 +58,8 @@ def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli
         ["0.0003", "finished"],
         ["0.0001", "finished"],
     ]
-    assert [path.name for path in tmp_path.iterdir()] == ["runs"] and len(list(tmp_path.glob("runs/2*"))) == 3
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]
+    assert len(list(tmp_path.glob("runs/2*"))) == 3
     facts = facts_of_runs(tmp_path / "runs")
     assert [(run["config"]["optim"]["lr"], run["finished"]) for run in facts] == [
         (1e-3, True),
@@ -88,7 +89,8 @@ def test_jobs_that_differ_only_in_length_are_separate_runs(frcnn_cli, tiny, tmp_
 
 def test_a_failed_job_does_not_stop_the_others_but_shows_in_the_exit_status(frcnn_cli, tiny, shapes):
     status, output = frcnn_cli("train", "-m", *tiny, f"data.root=nowhere,{shapes}", "trainer.fast_dev_run=true")
-    assert status == 2 and "1 of 2 jobs failed" in output
+    assert status == 2
+    assert "1 of 2 jobs failed" in output
     assert [row["state"] for row in table(output)] == ["failed", "finished"]
 
 
@@ -104,7 +106,8 @@ def test_the_documented_optuna_search_runs(frcnn_cli, tiny, tmp_path):
     assert status == 0, output
     [file] = tmp_path.glob("runs/sweep_*/optimization_results.yaml")
     scores = [max(entry["AP"] for entry in run["history"]) for run in facts_of_runs(tmp_path / "runs")]
-    assert len(scores) == 3 and yaml.safe_load(file.read_text())["best_value"] == max(scores)
+    assert len(scores) == 3
+    assert yaml.safe_load(file.read_text())["best_value"] == max(scores)
     assert "Best parameters" in output
     winner = Path(yaml.safe_load(file.read_text())["best_run"])
     assert json.loads((winner / "metrics.json").read_text())["AP"] == max(scores)
@@ -114,7 +117,8 @@ def test_the_documented_optuna_search_runs(frcnn_cli, tiny, tmp_path):
 def test_a_search_without_scores_is_explained(frcnn_cli, tiny):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     status, output = frcnn_cli(*documented("sweeper=optuna"), *tiny, "trainer.limit_val_batches=0")
-    assert status == 2 and "no score for the sweeper" in output
+    assert status == 2
+    assert "no score for the sweeper" in output
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import frcnn
-from frcnn.checkpoint import read_checkpoint, write_checkpoint
+from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 
 
 @pytest.fixture
@@ -31,7 +31,8 @@ def test_predict_export_and_detector_keep_the_same(frcnn_cli, model, picture, as
     detector = frcnn.Detector.load(model)
     everything = detector(picture, threshold=0)
     expected = everything.scores[everything.labels == 0].tolist()
-    assert 0 < len(expected) < len(everything) and not len(detector(picture))
+    assert 0 < len(expected) < len(everything)
+    assert not len(detector(picture))
     assert detector(picture, threshold="per_class").scores.tolist() == expected
     assert detector(picture, threshold={"Käfer 1.5": 0}).scores.tolist() == expected
 
@@ -63,7 +64,8 @@ def test_eval_counts_what_the_detector_would_keep(trained_run, shapes, tmp_path)
         found = len(detector(next(shapes.glob(f"val*/{image['file_name']}")), threshold=threshold))
         errors.append(abs(found - sum(box["image_id"] == image["id"] for box in labels["annotations"])))
         kept += found
-    assert (metrics["kept"], metrics["count_error"]) == (kept, sum(errors) / len(errors)) and kept
+    assert (metrics["kept"], metrics["count_error"]) == (kept, sum(errors) / len(errors))
+    assert kept
     assert metrics["wanted"]["recall"]["reached"] is False
     assert f"Of the {kept} detections" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
@@ -72,4 +74,6 @@ def test_eval_counts_what_the_detector_would_keep(trained_run, shapes, tmp_path)
 def test_an_unknown_class_is_refused_before_anything_is_written(frcnn_cli, model, picture, command):
     Path("a.jpg").write_bytes(picture.read_bytes())
     status, output = frcnn_cli(*command, f"ckpt_path={model}", "threshold={Kafer:0.5}", "out=out/")
-    assert status == 2 and "'Käfer 1.5'" in output and not Path("out").exists()
+    assert status == 2
+    assert "'Käfer 1.5'" in output
+    assert not Path("out").exists()

@@ -9,7 +9,7 @@ import sys
 import pytest
 import yaml
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.errors import UserError
 from frcnn.runs.folder import Transcript, create_folder, locked
 
@@ -30,7 +30,8 @@ def test_a_run_writes_its_folder_and_ends_with_commands_that_work(frcnn_cli, sha
 
     headline = f"AP50 {json.loads((run / 'metrics.json').read_text())['AP50']:.3f}"
     closing = output[output.index("Finished.") :]
-    assert headline in closing and run.name in closing
+    assert headline in closing
+    assert run.name in closing
     assert headline in (run / "train.log").read_text(encoding="utf-8")
     suggested = {words[1]: words[1:] for words in map(shlex.split, closing.split("Try next:\n")[1].splitlines())}
     for name in ("predict", "eval"):
@@ -42,10 +43,12 @@ def test_without_validation_there_are_no_scores(frcnn_cli, shapes, tmp_path):
     status, output = frcnn_cli(
         *SMOKE, f"data.root={shapes}", "trainer.limit_val_batches=0", "trainer.max_steps=1", "hydra.run.dir=here"
     )
-    assert status == 0 and "no scores" in output
+    assert status == 0
+    assert "no scores" in output
     assert [file.name for file in (tmp_path / "here/checkpoints").iterdir()] == ["last.ckpt"]
     status, output = frcnn_cli("eval", "ckpt_path=best", "run_dir=here")
-    assert status == 2 and "Use ckpt_path=last" in output
+    assert status == 2
+    assert "Use ckpt_path=last" in output
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,8 @@ def test_bad_data_is_named_and_no_run_is_begun(frcnn_cli, tmp_path, files, named
         (tmp_path / "pictures" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "pictures" / name).write_text(content)
     status, output = frcnn_cli(*SMOKE, "data.root=pictures")
-    assert status == 2 and named in output
+    assert status == 2
+    assert named in output
     assert not (tmp_path / "runs").exists()
 
 
@@ -79,26 +83,31 @@ def test_bad_data_is_named_and_no_run_is_begun(frcnn_cli, tmp_path, files, named
 )
 def test_settings_are_refused_before_data_is_read(frcnn_cli, tmp_path, override, explanation):
     status, output = frcnn_cli(*SMOKE, "data.root=never/looked/at", override)
-    assert status == 2 and explanation in output
+    assert status == 2
+    assert explanation in output
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_new_run_never_overwrites_an_old_one(frcnn_cli, trained_run, tmp_path):
     status, output = frcnn_cli(*SMOKE, f"run_dir={trained_run}")
-    assert status == 2 and "already holds a run" in output and "ckpt_path=last" in output
+    assert status == 2
+    assert "already holds a run" in output
+    assert "ckpt_path=last" in output
     assert len({create_folder(tmp_path, "same second") for _ in range(3)}) == 3
 
 
 def test_a_run_refused_at_the_last_moment_leaves_its_folder_free(frcnn_cli, shapes, tmp_path):
     status, output = frcnn_cli(*SMOKE, f"data.root={shapes}", "model.pretrained=nothing.pth", "run_dir=mine")
-    assert status == 2 and "nothing.pth" in output
+    assert status == 2
+    assert "nothing.pth" in output
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_file_in_place_of_runs_dir_is_explained(frcnn_cli, shapes, tmp_path):
     (tmp_path / "runs").touch()
     status, output = frcnn_cli(*SMOKE, f"data.root={shapes}")
-    assert status == 2 and "A file is in the way" in output
+    assert status == 2
+    assert "A file is in the way" in output
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="forks")
@@ -125,10 +134,10 @@ with locked(pathlib.Path(sys.argv[1])):
 
 def test_the_log_has_what_was_said_before_the_folder_existed_and_the_error(tmp_path):
     with pytest.raises(UserError), Transcript() as transcript:
-        console.say("before")
+        terminal.say("before")
         transcript.keep_in(tmp_path)
         raise UserError("after")
-    console.say("outside")
+    terminal.say("outside")
     assert [line.split(" ", 2)[2] for line in (tmp_path / "train.log").read_text().splitlines()] == [
         "before",
         "error: after",

@@ -70,7 +70,8 @@ def refused(frcnn_cli):
     def run(*arguments, naming):
         before = contents(".")
         status, output = frcnn_cli(*arguments)
-        assert status == 2 and str(naming) in output, output
+        assert status == 2, output
+        assert str(naming) in output, output
         assert contents(".") == before
         return output
 
@@ -100,7 +101,8 @@ def test_a_file_planted_at_any_path_that_a_command_writes_stays(succeeds, refuse
     else:
         succeeds(*command)  # its own files are not in its way
     written = sorted(contents("out"))
-    assert written and written == sorted(contents("."))
+    assert written
+    assert written == sorted(contents("."))
 
     for file in written:
         shutil.rmtree("out")
@@ -180,7 +182,8 @@ def test_a_name_that_is_too_long_is_cut(succeeds):
     pictures, labels = (
         {file.stem for file in Path("out/voc", part).iterdir()} for part in ("JPEGImages", "Annotations")
     )
-    assert len(pictures) == 3 and pictures == labels
+    assert len(pictures) == 3
+    assert pictures == labels
 
 
 @contextmanager
@@ -198,7 +201,8 @@ def files_limited_to(size):
 def test_a_full_disk_leaves_no_part_of_a_report(frcnn_cli):
     with files_limited_to(20_000):
         status, output = frcnn_cli(*COMMANDS["check"])
-    assert status == 1 and "cannot write out/report.html" in output
+    assert status == 1
+    assert "cannot write out/report.html" in output
     assert not list(Path("out").glob("*report*"))
 
 
@@ -208,7 +212,9 @@ def test_a_full_disk_leaves_no_part_of_the_labels(frcnn_cli):
         status, output = frcnn_cli(
             *PREDICT, "source=a.png", "out=out", "labels=coco", "model.max_detections=7", "draw=false"
         )
-    assert status == 1 and "cannot write out/coco/annotations.json" in output and "Wrote" not in output
+    assert status == 1
+    assert "cannot write out/coco/annotations.json" in output
+    assert "Wrote" not in output
     assert not list(Path("out/coco").glob("*annotations*"))
     assert len(json.loads(Path("out/predictions.jsonl").read_text())["detections"]) == 7
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from frcnn.checkpoint import read_checkpoint, write_checkpoint
 from frcnn.config.dotted import updated
 from frcnn.config.settings import FindsRun
+from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 from frcnn.runs.finding import find_checkpoint
 from frcnn.runs.plan import Plan
 
@@ -69,7 +69,8 @@ def test_bare_last_resumes_the_most_recently_saved_run_with_its_own_config(plan_
     plan, output = plan_of("ckpt_path=last")
     assert (plan.run_dir, plan.resume_from) == (newest, newest / "checkpoints/last.ckpt")
     assert (plan.settings.optim.lr, plan.settings.model.min_size) == (0.25, 96)
-    assert str(Path("runs/nested/a")) in output and "Derived" not in output
+    assert str(Path("runs/nested/a")) in output
+    assert "Derived" not in output
 
 
 def test_identity_keys_pick_the_run_and_other_keys_change_it(plan_of, save_run):
@@ -92,12 +93,15 @@ def test_last_and_best_mean_the_same_run_for_commands_that_only_read(save_run, t
 
 def test_none_found_says_where_it_looked_and_how_the_nearest_differs(frcnn_cli, plan_of, save_run, tmp_path):
     status, output = frcnn_cli("train", "ckpt_path=last")
-    assert status == 2 and str(tmp_path / "runs") in output
+    assert status == 2
+    assert str(tmp_path / "runs") in output
     nearest = save_run("a (1)", {"seed": 5})
     save_run("b")
     arguments = ("ckpt_path=last", "seed=5", "optim.lr=0.5")
     status, output = frcnn_cli("train", *arguments)
-    assert status == 2 and "a (1)" in output and "optim.lr=0.001, not 0.5" in output
+    assert status == 2
+    assert "a (1)" in output
+    assert "optim.lr=0.001, not 0.5" in output
 
     plan, output = plan_of(*arguments, *shlex.split(output.split("add ")[-1]))
     assert (plan.run_dir, plan.settings.optim.lr, plan.requested["optim"]["lr"]) == (nearest, 0.5, 0.5)
@@ -122,29 +126,35 @@ def test_another_model_is_refused_pointing_to_weights(frcnn_cli, save_run, overr
     run = save_run("a")
     before = contents(run)
     status, output = frcnn_cli("train", "ckpt_path=last", f"run_dir={run}", override)
-    assert status == 2 and override in output and "weights=" in output
+    assert status == 2
+    assert override in output
+    assert "weights=" in output
     assert contents(run) == before
 
 
 def test_another_group_and_a_length_in_steps_take_effect(plan_of, save_run):
     run = save_run("a")
     plan, output = plan_of("ckpt_path=last", f"run_dir={run}", "data/augment=none", "trainer.max_steps=20")
-    assert plan.settings.data.augment.flip == 0 and "data.augment.flip=0.0 (was 0.5)" in output
+    assert plan.settings.data.augment.flip == 0
+    assert "data.augment.flip=0.0 (was 0.5)" in output
     assert (plan.settings.trainer.max_steps, plan.settings.trainer.max_epochs) == (20, None)
 
 
 def test_a_length_that_the_run_has_passed_is_refused(frcnn_cli, save_run):
     save_run("a")
     status, output = frcnn_cli("train", "ckpt_path=last", "trainer.max_steps=2")
-    assert status == 2 and "past the end" in output
+    assert status == 2
+    assert "past the end" in output
 
 
 def test_a_finished_run_says_so_and_changes_nothing(frcnn_cli, trained_run):
     before = contents(trained_run)
     status, output = frcnn_cli("train", "ckpt_path=last", f"runs_dir={trained_run.parent}", "data.num_workers=1")
-    assert status == 0 and "has already finished" in output
+    assert status == 0
+    assert "has already finished" in output
     status, output = frcnn_cli("train", "ckpt_path=last", f"run_dir={trained_run}", "optim.lr=0.5")
-    assert status == 2 and "no effect" in output
+    assert status == 2
+    assert "no effect" in output
     assert contents(trained_run) == before
 
 
@@ -153,7 +163,8 @@ def test_a_moved_run_is_extended_on_moved_data(frcnn_cli, trained_run, shapes, t
     shutil.copytree(shapes, tmp_path / "data")
     before = contents(trained_run)
     status, output = frcnn_cli("train", "ckpt_path=last", "run_dir=moved", "data.root=data", "trainer.max_epochs=3")
-    assert status == 0 and "warning: the labels" not in output, output
+    assert status == 0, output
+    assert "warning: the labels" not in output, output
     facts = read_checkpoint(tmp_path / "moved/checkpoints/last.ckpt")["frcnn"]
     assert [entry["epoch"] for entry in facts["history"]] == [1, 2, 3]
     assert facts["config"]["data"]["root"] == str(tmp_path / "data")
@@ -165,7 +176,9 @@ def test_data_that_is_gone_is_asked_for_unless_it_moved_with_the_project(
 ):
     save_run("a", {"started_in": str(tmp_path / "old"), "data.root": str(tmp_path / "old/pictures")})
     status, output = frcnn_cli("train", "ckpt_path=last")
-    assert status == 2 and "no longer at" in output and "data.root=FOLDER" in output
+    assert status == 2
+    assert "no longer at" in output
+    assert "data.root=FOLDER" in output
     shutil.copytree(shapes, tmp_path / "pictures")
     assert plan_of("ckpt_path=last")[0].settings.data.root == str(tmp_path / "pictures")
 
@@ -183,7 +196,9 @@ def edited(shapes, folder, edit):
 def test_changed_classes_are_refused(frcnn_cli, save_run, shapes, tmp_path, finished):
     root = edited(shapes, tmp_path / "renamed", lambda labels: labels["categories"][-1].update(name="zebra"))
     status, output = frcnn_cli("train", "ckpt_path=last", f"run_dir={save_run('a', finished=finished)}", root)
-    assert status == 2 and "new: zebra" in output and "weights=" in output
+    assert status == 2
+    assert "new: zebra" in output
+    assert "weights=" in output
 
 
 def test_changed_labels_are_reported(plan_of, save_run, shapes, tmp_path):
@@ -197,7 +212,8 @@ def test_best_and_other_files_fork_but_a_runs_last_file_goes_on(frcnn_cli, plan_
     before = contents(run)
     for asked in ("best", run / "checkpoints/previous.ckpt"):
         plan, _ = plan_of(f"ckpt_path={asked}")
-        assert plan.resume_from.parent == run / "checkpoints" and plan.run_dir != run
+        assert plan.resume_from.parent == run / "checkpoints"
+        assert plan.run_dir != run
     assert plan_of(f"ckpt_path={run}/checkpoints/last.ckpt", "run_dir=fork")[0].run_dir == tmp_path / "fork"
     assert frcnn_cli("train", f"ckpt_path={run}/checkpoints/best.ckpt", f"run_dir={run}").status == 2
     assert contents(run) == before
@@ -209,10 +225,12 @@ def test_a_damaged_last_falls_back_within_its_run_never_to_another(frcnn_cli, pl
     run = save_run("a")
     (run / "checkpoints/last.ckpt").write_bytes(b"PK cut short")
     plan, output = plan_of("ckpt_path=last", "experiment=smoke")
-    assert plan.resume_from == run / "checkpoints/previous.ckpt" and "damaged" in output
+    assert plan.resume_from == run / "checkpoints/previous.ckpt"
+    assert "damaged" in output
     (run / "checkpoints/previous.ckpt").write_bytes(b"")
     status, output = frcnn_cli("train", "ckpt_path=last")
-    assert status == 2 and "best.ckpt" in output
+    assert status == 2
+    assert "best.ckpt" in output
 
 
 def test_a_run_from_two_gpus_goes_on_on_the_cpu(plan_of, save_run):

@@ -4,7 +4,7 @@ import torch
 from PIL import ExifTags, Image
 
 from frcnn.data.image_cache import ImageCache
-from frcnn.data.images import read_image
+from frcnn.datasets.images import read_image
 from frcnn.errors import UserError
 
 

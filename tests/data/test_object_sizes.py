@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from frcnn.data.object_sizes import cap_misfits, size_misfits
-from tests.data import exports as x
 from tests.data.test_tiles import labelled
+from tests.datasets import exports as x
 
 
 def test_each_warning_goes_away_with_the_setting_that_it_names(tmp_path):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from frcnn.data.dataset import open_dataset
-from frcnn.data.demo import demo_root, write_shapes
 from frcnn.data.samples import EvalSamples, TrainSamples
 from frcnn.data.transforms import Resize
+from frcnn.datasets.dataset import open_dataset
+from frcnn.datasets.demo import demo_root, write_shapes
 from frcnn.model.vit_backbone import warp
 
 AUGMENT = {"flip": 0.5, "vertical_flip": 0.5, "min_sizes": [], "zoom": 1.5, "shift": 0.1, "colour": 0.3}
@@ -25,7 +25,8 @@ def test_a_sample_is_a_function_of_seed_epoch_and_index(catalog):
 
     state = torch.get_rng_state()
     assert torch.equal(image(0, 1), image(0, 1))
-    assert not torch.equal(image(0, 1), image(0, 2)) and not torch.equal(image(0, 1), image(1, 1))
+    assert not torch.equal(image(0, 1), image(0, 2))
+    assert not torch.equal(image(0, 1), image(1, 1))
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -58,7 +59,8 @@ def test_a_mosaics_boxes_are_its_pictures_boxes(catalog):
                 if (box[:2] > piece.region[:2]).all() and (box[2:] < piece.region[2:]).all():
                     corners = (box.reshape(2, 2) @ piece.matrix[:, :2].T + piece.matrix[:, 2]).sort(0).values
                     distances = np.abs(known - corners.flatten().numpy()).max(1)
-                    assert distances.min() < 1e-4 and catalog.labels[distances.argmin()] == label
+                    assert distances.min() < 1e-4
+                    assert catalog.labels[distances.argmin()] == label
                     whole += 1
     assert whole > 8
 
@@ -66,8 +68,10 @@ def test_a_mosaics_boxes_are_its_pictures_boxes(catalog):
 def test_crowd_boxes_become_regions_to_ignore(catalog):
     crowded = dataclasses.replace(catalog, ignored=np.arange(len(catalog.boxes)) == 0)
     sample, boxes = EvalSamples(crowded, Resize(48, 96))[0], catalog.boxes[catalog.rows(0)] / 2
-    assert sample.image.shape == (3, 48, 64) and sample.original_size == (96, 128)
-    assert sample.target.ignore.tolist() == boxes[:1].tolist() and sample.target.boxes.tolist() == boxes[1:].tolist()
+    assert sample.image.shape == (3, 48, 64)
+    assert sample.original_size == (96, 128)
+    assert sample.target.ignore.tolist() == boxes[:1].tolist()
+    assert sample.target.boxes.tolist() == boxes[1:].tolist()
 
 
 def test_the_demo_is_seeded_and_written_once(tmp_path, monkeypatch):
@@ -78,4 +82,5 @@ def test_the_demo_is_seeded_and_written_once(tmp_path, monkeypatch):
     assert content("a", 0) == content("b", 0) != content("c", 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     written = demo_root().stat().st_ino
-    assert demo_root().stat().st_ino == written and list((tmp_path / "cache" / "frcnn").iterdir()) == [demo_root()]
+    assert demo_root().stat().st_ino == written
+    assert list((tmp_path / "cache" / "frcnn").iterdir()) == [demo_root()]

@@ -81,9 +81,11 @@ def test_an_epoch_decodes_each_picture_once_and_keeps_few_tiles(tmp_path, monkey
     samples = CropSamples(Crops(catalog, 100), catalog, Resize(32, 32), LIVELY, 0)
     order = crop_order(samples.crops, epoch=0, seed=0).tolist()
     images = [samples[0, index].image for index in order]
-    assert sorted(order) == list(range(36)) and len(decoded) == 12
+    assert sorted(order) == list(range(36))
+    assert len(decoded) == 12
     # The first have been dropped by now, and come back the same.
-    assert torch.equal(samples[0, order[0]].image, images[0]) and len(decoded) == 13
+    assert torch.equal(samples[0, order[0]].image, images[0])
+    assert len(decoded) == 13
 
 
 def test_validation_gets_the_whole_picture_and_one_crop_for_the_loss(tmp_path):

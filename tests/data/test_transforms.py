@@ -40,7 +40,8 @@ def test_boxes_stay_on_their_objects(seed):
 def test_a_mostly_hidden_object_is_no_longer_one():
     view = View(scaled=(99, 99), window=(50, 50), corner=(0, 10), mirrored=False, upside_down=False, colour=(1, 1, 1))
     boxes, enough = view.boxes(np.array([[0.0, 0, 12, 10], [5, 0, 25, 10]]), (99, 99))
-    assert boxes.tolist() == [[0, 0, 2, 10], [0, 0, 15, 10]] and enough.tolist() == [False, True]
+    assert boxes.tolist() == [[0, 0, 2, 10], [0, 0, 15, 10]]
+    assert enough.tolist() == [False, True]
 
 
 def test_colour_changes_are_torchvisions():

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.results import Results
 
 

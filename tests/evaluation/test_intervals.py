@@ -42,7 +42,8 @@ def test_finding_a_few_objects_is_less_certain_than_finding_many():
         return ap_interval(figures["AP"], catalog)["low"]
 
     assert low(1) is None
-    assert low(3) < 0.7 and 0.95 < low(100) < 1
+    assert low(3) < 0.7
+    assert 0.95 < low(100) < 1
 
 
 def compared(catalog, first: Results, second: Results):
@@ -53,7 +54,8 @@ def test_a_model_does_not_differ_from_itself():
     catalog, results = random_case(0)
     comparison = compared(catalog, results, results)
     assert comparison["difference"]["AP"] == {"value": 0, "low": 0, "high": 0}
-    assert comparison["most_changed"] == [] and "may be noise" in verdict(comparison)
+    assert comparison["most_changed"] == []
+    assert "may be noise" in verdict(comparison)
 
 
 def test_the_difference_is_b_less_a_and_pairing_sees_what_overlapping_intervals_hide():
@@ -62,9 +64,11 @@ def test_the_difference_is_b_less_a_and_pairing_sees_what_overlapping_intervals_
     comparison = compared(catalog, first, second)
     difference = comparison["difference"]["AP50"]
     a, b = (score(catalog, each, max_detections=100)["AP50"] for each in (first, second))
-    assert difference["value"] == pytest.approx(b - a) and 0 < difference["low"] < b - a < difference["high"]
+    assert difference["value"] == pytest.approx(b - a)
+    assert 0 < difference["low"] < b - a < difference["high"]
     assert comparison["A"]["AP50"]["high"] > comparison["B"]["AP50"]["low"]
-    assert verdict(comparison).startswith("B has") and verdict(compared(catalog, second, first)).startswith("A has")
+    assert verdict(comparison).startswith("B has")
+    assert verdict(compared(catalog, second, first)).startswith("A has")
     assert [each["index"] for each in comparison["most_changed"]] == list(range(20, 28))
     assert comparison["per_class"]["b"]["AP"] == dict.fromkeys(("A", "B", "value", "low", "high"))
 
@@ -78,7 +82,8 @@ def test_one_picture_more_may_be_noise():
 @pytest.mark.parametrize("truth", [[[(0, *BOX)]], [[], []]], ids=["one picture", "no object"])
 def test_too_little_gives_no_interval(truth):
     comparison = compared(catalog_of(truth), results_of(), results_of((0, 0, *BOX, 0.9)))
-    assert comparison["difference"]["AP"]["low"] is None and "too few" in verdict(comparison)
+    assert comparison["difference"]["AP"]["low"] is None
+    assert "too few" in verdict(comparison)
 
 
 @pytest.mark.slow

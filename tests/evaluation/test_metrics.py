@@ -65,12 +65,15 @@ def test_no_detections_is_ap_0_with_a_hint_and_undefined_figures_are_null():
     assert "VOC_mAP" not in metrics
     json.dumps(metrics, allow_nan=False)
     text = summary(metrics)
-    assert "AP_large n/a" in text and "no detections" in text and "-1" not in text
+    assert "AP_large n/a" in text
+    assert "no detections" in text
+    assert "-1" not in text
 
 
 def test_images_without_objects_leave_ap_undefined():
     metrics = score(catalog_of([[], []], is_voc=True), results_of((0, 0, 0, 0, 9, 9, 0.9)), max_detections=100)
-    assert metrics["AP"] is None and metrics["VOC_mAP"] is None
+    assert metrics["AP"] is None
+    assert metrics["VOC_mAP"] is None
     assert "no labelled objects" in summary(metrics)
 
 

@@ -53,7 +53,8 @@ def test_an_object_of_a_size_that_is_seldom_labelled_ranks_below_one_of_a_size_t
     catalog = catalog_of([[(0, *FIRST)]] * 9 + [[]])
     large = [(image, 0, *FIRST, 0.8) for image in range(10)]
     suspects = find_suspects(catalog, results_of(*large, *[(image, 0, 300, 0, 308, 8, 0.9) for image in range(10)]))
-    assert len(suspects) == 11 and suspects[0].box == FIRST
+    assert len(suspects) == 11
+    assert suspects[0].box == FIRST
 
 
 def test_a_class_that_the_model_never_finds_does_not_fill_the_list():
@@ -68,7 +69,8 @@ def test_suspects_are_in_order_and_every_suggestion_applies(seed):
     catalog, results = random_case(seed)
     suspects = find_suspects(catalog, results)
     scores, kinds = [each.score for each in suspects], [each.kind for each in suspects]
-    assert scores == sorted(scores, reverse=True) and 0 < scores[-1] <= scores[0] <= 1
+    assert scores == sorted(scores, reverse=True)
+    assert 0 < scores[-1] <= scores[0] <= 1
     mended = corrected(catalog, suspects)
     assert len(mended.boxes) == len(catalog.boxes) + kinds.count(Kind.MISSING) - kinds.count(Kind.SPURIOUS)
     np.testing.assert_array_equal(mended.boxes[mended.ignored], catalog.boxes[catalog.ignored])
@@ -77,7 +79,8 @@ def test_suspects_are_in_order_and_every_suggestion_applies(seed):
 def test_the_benchmark_finds_its_errors_with_a_perfect_model_and_not_with_a_blind_one():
     truth = catalog_of([[(0, *FIRST), (1, *SECOND)]] * 60)
     spoiled, errors = plant(truth, 0)
-    assert len(errors) == 6 and len(spoiled.boxes) == 117
+    assert len(errors) == 6
+    assert len(spoiled.boxes) == 117
     suspects = [each.as_json() for each in find_suspects(spoiled, truth_as_results(truth))]
     assert set(shares(errors, suspects).values()) == {1}
     assert set(shares(errors, []).values()) == {0}

@@ -30,7 +30,8 @@ def test_a_class_without_a_detection_at_the_threshold_is_named_with_its_remedy()
     metrics = metrics_at()
     assert (metrics["threshold"], metrics["precision"]) == (0.65, 1)
     assert (metrics["recall"], metrics["count_error"]) == pytest.approx((13 / 24, 11 / 12))
-    assert "nothing is detected of b (AP50 1.000)" in summary(metrics) and "threshold={b:0.1}" in summary(metrics)
+    assert "nothing is detected of b (AP50 1.000)" in summary(metrics)
+    assert "threshold={b:0.1}" in summary(metrics)
 
     metrics = metrics_at(threshold={"a": 0.65, "b": 0.1, "rare": 0.65})
     assert (metrics["precision"], metrics["recall"], metrics["count_error"]) == (1, 1, 0)
@@ -49,8 +50,10 @@ def test_no_threshold_that_reaches_what_is_wanted_is_better_in_the_other_figure(
     points = [at(threshold) for threshold in np.unique(results.scores)]
     least = float(np.median([point[figure] for point in points]))
     found = threshold_for(analyse(catalog, results), figure, least)
-    assert found["reached"] and at(found["threshold"]) == {name: found[name] for name in (figure, other)}
-    assert found[figure] >= least and found[other] == max(each[other] for each in points if each[figure] >= least)
+    assert found["reached"]
+    assert at(found["threshold"]) == {name: found[name] for name in (figure, other)}
+    assert found[figure] >= least
+    assert found[other] == max(each[other] for each in points if each[figure] >= least)
 
 
 def test_a_recall_that_is_out_of_reach_is_said_to_be():

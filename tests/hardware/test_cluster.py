@@ -56,7 +56,8 @@ def test_lightning_gets_sruns_rank_whatever_the_job_is_called(srun, job_name):
 def test_a_batch_script_without_srun_is_on_its_own(srun):
     srun()
     del os.environ["SLURM_STEP_NUM_TASKS"]
-    assert detect_cluster() is None and lightning_environment().world_size() == 1
+    assert detect_cluster() is None
+    assert lightning_environment().world_size() == 1
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no process groups")
@@ -70,14 +71,17 @@ def test_only_a_command_typed_into_sruns_shell_is_on_its_own(srun, monkeypatch):
 def test_training_in_sruns_shell_does_without_the_idle_tasks(srun, frcnn_cli, shapes):
     srun(PTY_PORT=1, JOB_NAME="bash")
     status, output = frcnn_cli("train", "experiment=smoke", f"data.root={shapes}", "trainer.max_time=0")
-    assert status == 0 and "trains without the others" in output and "and saved" in output
+    assert status == 0
+    assert "trains without the others" in output
+    assert "and saved" in output
 
 
 def test_a_step_meets_on_its_own_first_node_and_port(srun):
     srun(STEP_NUM_NODES=2, NODELIST="gpu[01-04]", STEP_NODELIST="gpu[03-04]")
     first = detect_cluster()
     srun(STEP_ID=1)
-    assert first.host == "gpu03" and first.port != detect_cluster().port
+    assert first.host == "gpu03"
+    assert first.port != detect_cluster().port
 
 
 def test_unequal_nodes_are_refused(srun):
@@ -138,7 +142,8 @@ def test_the_launcher_touches_no_gpu_and_a_rank_only_its_own(machine, monkeypatc
 def test_sruns_first_task_touches_only_its_own_gpu(machine, srun, typed, own):
     touched = machine(gpus=4)
     srun()
-    assert placed(**typed).accelerator == "cuda" and touched == [own]
+    assert placed(**typed).accelerator == "cuda"
+    assert touched == [own]
 
 
 @pytest.mark.parametrize("typed", [{}, {"devices": 1}, {"devices": 2}])

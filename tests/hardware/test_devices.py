@@ -95,29 +95,34 @@ def test_a_torchvision_built_for_another_torch_is_explained(tmp_path, command):
     (tmp_path / "torchvision.py").write_text("raise RuntimeError('operator torchvision::nms does not exist')")
     done = subprocess.run([sys.executable, "-m", "frcnn", command], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
-    assert f"does not work with torch {torch.__version__}" in done.stderr and "pip install" in done.stderr
+    assert f"does not work with torch {torch.__version__}" in done.stderr
+    assert "pip install" in done.stderr
     assert "Traceback" not in done.stderr
 
 
 def test_a_batch_that_the_devices_cannot_share_is_refused(frcnn_cli):
     status, output = frcnn_cli("train", "trainer.accelerator=cpu", "trainer.devices=3", "data.batch_size=4")
-    assert status == 2 and "Use data.batch_size=6" in output
+    assert status == 2
+    assert "Use data.batch_size=6" in output
 
 
 def test_several_nodes_need_a_launcher(frcnn_cli):
     status, output = frcnn_cli("train", "trainer.accelerator=cpu", "trainer.num_nodes=2")
-    assert status == 2 and "torchrun" in output
+    assert status == 2
+    assert "torchrun" in output
 
 
 def test_doctor_lists_versions_and_runs_a_step(frcnn_cli, machine, tmp_path):
     machine(gpus=0)
     status, output = frcnn_cli("doctor")
     assert status == 0
-    assert "torchvision" in output and "a training step and detection work" in output
+    assert "torchvision" in output
+    assert "a training step and detection work" in output
     assert list(tmp_path.iterdir()) == []
 
 
 def test_doctor_fails_for_a_gpu_that_does_not_work(frcnn_cli, machine):
     machine(gpus=1, gpu_fault="no kernel image")
     status, output = frcnn_cli("doctor")
-    assert status == 2 and "cuda:0 (NVIDIA GeForce GTX 1060, 6 GB): FAILS: no kernel image" in output
+    assert status == 2
+    assert "cuda:0 (NVIDIA GeForce GTX 1060, 6 GB): FAILS: no kernel image" in output

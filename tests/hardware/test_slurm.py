@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from frcnn.checkpoint import read_checkpoint
+from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import REPOSITORY
 from tests.training.harness import Run, after_each_batch, differences
 
@@ -92,7 +92,8 @@ def slurm():
             while not (folder / "slurmd.pid").exists() or "idle" not in started.run("sinfo -h -o %T", check=False):
                 if process.poll() is not None and "unshare:" in log.read_text():
                     pytest.skip("needs the right to make namespaces")
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                assert process.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
                 time.sleep(0.5)
             yield started
         finally:
@@ -130,7 +131,9 @@ def test_a_job_that_meets_its_time_limit_is_requeued_and_ends_as_an_unbroken_one
     """The unbroken run is the interactive case: under salloc, Lightning by itself takes every task for rank 0."""
     unbroken, run = new_run("unbroken"), new_run("requeued")
     output = slurm.run(f"salloc --job-name=interactive --ntasks=2 srun {command(unbroken)}")
-    assert "each of 2 ranks" in output and output.count("Finished.") == 1 and "Warning" not in output
+    assert "each of 2 ranks" in output
+    assert output.count("Finished.") == 1
+    assert "Warning" not in output
 
     # The first attempt dawdles in its second step until SLURM warns it.
     wait = "if step == 2 and 'SLURM_RESTART_COUNT' not in os.environ: open(f'waits{rank}', 'w'); signal.pause()"
@@ -146,8 +149,10 @@ def test_a_job_that_meets_its_time_limit_is_requeued_and_ends_as_an_unbroken_one
     slurm.wait_until(lambda: not slurm.run(f"squeue --noheader --jobs={job}"))
 
     output, state = (tmp_path / f"slurm-{job}.out").read_text(), slurm.run(f"scontrol show job {job}")
-    assert "JobState=COMPLETED" in state and "Restarts=1" in state, output
-    assert "Stopped by SIGUSR1 at epoch 1" in output and "Resuming at epoch 1" in output
+    assert "JobState=COMPLETED" in state, output
+    assert "Restarts=1" in state, output
+    assert "Stopped by SIGUSR1 at epoch 1" in output
+    assert "Resuming at epoch 1" in output
     assert differences(run.outcome(), unbroken.outcome()) == []
 
 

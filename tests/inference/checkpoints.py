@@ -4,11 +4,11 @@ import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
-from frcnn.checkpoint import FORMAT_VERSION, write_checkpoint
 from frcnn.config.composing import CONF
 from frcnn.config.settings import Model
+from frcnn.export.agreement import probe_picture
 from frcnn.inference.building import build_model
-from frcnn.inference.export.agreement import probe_picture
+from frcnn.runs.checkpoint import FORMAT_VERSION, write_checkpoint
 
 
 def untrained(folder, preset, *overrides):

@@ -26,9 +26,11 @@ def test_every_form_of_a_picture_gives_the_same_detections(detector, tmp_path):
     forms += [PIXELS[:, :, ::-1].copy()[:, :, ::-1], np.dstack([PIXELS, PIXELS[:, :, 0]]), torch.from_numpy(PIXELS)]
     forms += [kind((tmp_path / "a.png").read_bytes()) for kind in (bytes, bytearray, memoryview)]
     expected = detector(PIXELS, threshold=0)
-    assert len(expected) > 0 and expected.names == [detector.classes[label] for label in expected.labels]
+    assert len(expected) > 0
+    assert expected.names == [detector.classes[label] for label in expected.labels]
     for found in detector(forms, threshold=0):
-        assert torch.equal(found.boxes, expected.boxes) and torch.equal(found.scores, expected.scores)
+        assert torch.equal(found.boxes, expected.boxes)
+        assert torch.equal(found.scores, expected.scores)
 
 
 def test_batches_of_mixed_sizes_find_what_single_pictures_do(checkpoint, detector):
@@ -68,7 +70,8 @@ def test_tiles_lift_the_cap_for_the_whole_picture(checkpoint):
     detector = frcnn.Detector.load(checkpoint, max_detections=4)
     tiled = detector(PIXELS, threshold=0, tile=48, features=True)
     assert len(tiled) == len(tiled.features) > len(detector(PIXELS, threshold=0)) == 4
-    assert (tiled.scores.diff() <= 0).all() and (tiled.boxes <= torch.tensor([110, 70, 110, 70])).all()
+    assert (tiled.scores.diff() <= 0).all()
+    assert (tiled.boxes <= torch.tensor([110, 70, 110, 70])).all()
 
 
 @pytest.mark.parametrize(

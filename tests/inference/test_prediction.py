@@ -49,9 +49,11 @@ def test_filtering_and_iterating(found, detector):
 
 
 def test_it_draws_itself_also_in_a_notebook(found):
-    assert np.array_equal(found[[]].draw(), PIXELS) and not np.array_equal(found[0].draw(), PIXELS)
+    assert np.array_equal(found[[]].draw(), PIXELS)
+    assert not np.array_equal(found[0].draw(), PIXELS)
     shown, _ = DisplayFormatter().format(pickle.loads(pickle.dumps(found)))
-    assert "image/png" in shown and np.array_equal(Image.open(io.BytesIO(found._repr_png_())), found.draw())
+    assert "image/png" in shown
+    assert np.array_equal(Image.open(io.BytesIO(found._repr_png_())), found.draw())
 
 
 def test_collected_predictions_let_go_of_old_pictures(detector, monkeypatch):
@@ -64,17 +66,21 @@ def test_collected_predictions_let_go_of_old_pictures(detector, monkeypatch):
     later = detector([PIXELS] * 2)
     with pytest.raises(frcnn.UserError, match=r"draw\(picture\)"):
         best.draw()
-    assert best.draw(PIXELS) == later[0].draw() == expected and best._repr_png_() is None
+    assert best.draw(PIXELS) == later[0].draw() == expected
+    assert best._repr_png_() is None
 
 
 @pytest.mark.parametrize("count", [0, 3])
 def test_records_and_supervision(found, count):
     some = found[:count]
     table, theirs = pandas.DataFrame(some.to_records()), some.to_supervision()
-    assert len(table) == len(theirs) == count and list(theirs.data["class_name"]) == some.names
-    assert np.array_equal(theirs.xyxy, some.boxes) and np.array_equal(theirs.class_id, some.labels)
+    assert len(table) == len(theirs) == count
+    assert list(theirs.data["class_name"]) == some.names
+    assert np.array_equal(theirs.xyxy, some.boxes)
+    assert np.array_equal(theirs.class_id, some.labels)
     if count:
-        assert np.array_equal(table[["x1", "y1", "x2", "y2"]], some.boxes) and list(table.label) == some.names
+        assert np.array_equal(table[["x1", "y1", "x2", "y2"]], some.boxes)
+        assert list(table.label) == some.names
 
 
 def test_a_stream_gives_every_picture_and_frame_and_then_names_what_it_skipped(detector, tmp_path):
@@ -90,7 +96,8 @@ def test_a_stream_gives_every_picture_and_frame_and_then_names_what_it_skipped(d
     ]
     assert [each.time for each in found] == [None, 0, pytest.approx(2.002 / 30), None]
     assert torch.equal(found[0].boxes, detector(tmp_path / "a.jpg", threshold=0).boxes)
-    assert len(set(found[2].ids.tolist())) == len(found[2]) and found[2].draw().size == (81, 61)
+    assert len(set(found[2].ids.tolist())) == len(found[2])
+    assert found[2].draw().size == (81, 61)
     for source in (tmp_path / "b.mp4", tmp_path, "rtsp://127.0.0.1/a"):
         with pytest.raises(frcnn.UserError, match=r"detector\.stream"):
             detector(source)

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from frcnn.durable import UniqueNames
 from frcnn.errors import UserError
+from frcnn.files import UniqueNames
 from frcnn.inference.sources import find_sources
 
 

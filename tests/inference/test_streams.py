@@ -35,16 +35,20 @@ def test_a_lost_stream_is_retried_with_a_limit_and_leaves_whole_files_without_it
     with Camera([30, 30]) as camera:
         source = f"source={camera.address(scheme, 'live?pwd=s3cr2&channel=1')}"
         status, output = frcnn_cli("predict", f"ckpt_path={checkpoint}", source, "retries=2", "labels=coco", "out=out")
-    assert status == 2 and "Retry 2 of 2" in output and "Gave up" in output, output
+    assert status == 2, output
+    assert "Retry 2 of 2" in output, output
+    assert "Gave up" in output, output
     written = lines(tmp_path / "out")
-    assert written[-1]["frame"] > 50 and written[0]["source"].startswith(f"{scheme}://admin:***@127.0.0.1:")
+    assert written[-1]["frame"] > 50
+    assert written[0]["source"].startswith(f"{scheme}://admin:***@127.0.0.1:")
     for key in ("frame", "time"):
         assert [line[key] for line in written] == sorted({line[key] for line in written})
     (drawn,) = (tmp_path / "out" / "drawn").iterdir()
     with av.open(str(drawn)) as container:
         assert len(list(container.decode(video=0))) == len(written)
     everything = output.encode() + b"".join(bytes(file) + content for file, content in contents(tmp_path).items())
-    assert b"s3cr" not in everything and b"e@t" not in everything
+    assert b"s3cr" not in everything
+    assert b"e@t" not in everything
 
 
 def test_a_slow_reader_of_a_live_stream_gets_the_newest_frame(detector):
@@ -53,7 +57,8 @@ def test_a_slow_reader_of_a_live_stream_gets_the_newest_frame(detector):
         first = next(frames)
         while any(thread.name.endswith("(_read)") for thread in threading.enumerate()):
             time.sleep(0.01)
-        assert first.frame < 119 and next(frames).frame == 119
+        assert first.frame < 119
+        assert next(frames).frame == 119
         with pytest.raises(UserError, match="could not be read"):
             next(frames)
 
@@ -100,7 +105,9 @@ def test_no_refusal_shows_the_password(frcnn_cli, checkpoint, password, more, st
         address = camera.address("rtsp", password=password)
         more = [word.format(address=address) for word in more]
         outcome = frcnn_cli("predict", f"ckpt_path={checkpoint}", f"source={address}", *more)
-    assert outcome.status == status and expected in outcome.output and "s3cr" not in outcome.output, outcome.output
+    assert outcome.status == status, outcome.output
+    assert expected in outcome.output, outcome.output
+    assert "s3cr" not in outcome.output, outcome.output
 
 
 @pytest.mark.parametrize(
@@ -132,7 +139,8 @@ def test_reading_and_writing_overlap_the_main_thread_but_stay_near_it():
 
     def detecting():
         for number in read_ahead(reading(), depth=2):
-            assert len(read) <= number + 2 and len(written) >= number - 4
+            assert len(read) <= number + 2
+            assert len(written) >= number - 4
             assert number < 2 or wrote_one.wait(10)
             yield number
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from frcnn.checkpoint import model_weights, read_checkpoint
-from frcnn.data.dataset import open_dataset
+from frcnn.datasets.dataset import open_dataset
 from frcnn.errors import UserError
 from frcnn.legacy.source import parse_source
+from frcnn.runs.checkpoint import model_weights, read_checkpoint
 
 SMALL = ("model.min_size=64", "model.rpn.test_proposals=5")
 ON_CPU = ("trainer.accelerator=cpu", "data.num_workers=0")
@@ -51,16 +51,20 @@ def test_old_file_format_from_a_gpu_predicts(frcnn_cli, old_checkpoint, monkeypa
     Image.effect_noise((90, 70), 60).save("photo.png")
 
     status, output = frcnn_cli("predict", "ckpt_path=old.pth", "source=photo.png")
-    assert status == 2 and "import source=old.pth out=old.ckpt" in output
+    assert status == 2
+    assert "import source=old.pth out=old.ckpt" in output
     status, output = frcnn_cli("import", "source=old.pth", *SMALL)
-    assert status == 0 and "model.branch=pytorch-1.0" in output and "without momentum" in output
+    assert status == 0
+    assert "model.branch=pytorch-1.0" in output
+    assert "without momentum" in output
     status, output = frcnn_cli("predict", "ckpt_path=old.ckpt", "source=photo.png", "threshold=0", "out=found")
     assert status == 0, output
     assert "aeroplane" in {
         each["label"] for each in json.loads(Path("found/predictions.jsonl").read_text())["detections"]
     }
     status, output = frcnn_cli("eval", "ckpt_path=old.ckpt")
-    assert status == 2 and "data.root=" in output
+    assert status == 2
+    assert "data.root=" in output
 
 
 def test_model_and_schedule_are_read_from_the_file(run_import, old_checkpoint):
@@ -68,7 +72,8 @@ def test_model_and_schedule_are_read_from_the_file(run_import, old_checkpoint):
     status, output, checkpoint = run_import(content)
     facts = checkpoint["frcnn"]
     model, optim = facts["config"]["model"], facts["config"]["optim"]
-    assert status == 0 and "model.min_size=600" in output
+    assert status == 0
+    assert "model.min_size=600" in output
     assert (model["backbone"], model["anchor_sizes"]) == ("resnet50.tv_in1k", [[64, 128, 256, 512]])
     assert (model["roi"]["pooling"], model["roi"]["class_agnostic"]) == ("pool", True)
     assert (facts["classes"][11], facts["class_ids"][11], facts["class_ids"][-1]) == ("stop sign", 13, 90)
@@ -93,14 +98,17 @@ def test_class_names_from_a_list(run_import, old_checkpoint, classes):
 )
 def test_what_cannot_be_known_or_done_is_refused(run_import, old_checkpoint, differences, arguments, told):
     status, output, written = run_import(old_checkpoint(**differences), *arguments)
-    assert status == 2 and told in output and not written
+    assert status == 2
+    assert told in output
+    assert not written
 
 
 def test_a_fork_with_other_layers_is_refused(run_import, old_checkpoint):
     content = old_checkpoint()
     content["model"]["RCNN_toplayer.weight"] = torch.zeros(1)
     status, output, _ = run_import(content, NAMES)
-    assert status == 2 and "RCNN_toplayer.weight" in output
+    assert status == 2
+    assert "RCNN_toplayer.weight" in output
 
 
 @pytest.mark.parametrize("content", [None, [], {"model": 3}, {"conv1.weight": torch.zeros(1)}, {"frcnn": {}}])
@@ -113,7 +121,9 @@ def test_momentum_in_python_2_order_is_dropped_with_a_warning(run_import, old_ch
     content = old_checkpoint(rate=0.004)
     content["optimizer"]["param_groups"].reverse()
     _, output, checkpoint = run_import(content, NAMES)
-    assert "Python 2" in output and not momenta(checkpoint) and checkpoint["frcnn"]["config"]["optim"]["lr"] == 0.004
+    assert "Python 2" in output
+    assert not momenta(checkpoint)
+    assert checkpoint["frcnn"]["config"]["optim"]["lr"] == 0.004
 
 
 @pytest.fixture
@@ -131,7 +141,8 @@ def test_training_goes_on_with_epoch_rate_and_momentum(frcnn_cli, old_checkpoint
     content = old_checkpoint(epoch=6, rate=0.02)
     keys = (*trainable(content), "trainer.max_steps=1", "trainer.gradient_clip_val=1e-9", "run_dir=run")
     status, output = frcnn_cli("train", "ckpt_path=old.pth", *keys)
-    assert status == 0 and "Resuming at epoch 11" in output, output
+    assert status == 0, output
+    assert "Resuming at epoch 11" in output, output
 
     # With next to no gradient, the step is the old momentum at the rate that entering epoch 6 has cut to a tenth.
     weights, old = model_weights(read_checkpoint("run/checkpoints/last.ckpt")), content["model"]
@@ -177,10 +188,12 @@ def test_data_follows_the_order_of_the_imported_classes(frcnn_cli, old_checkpoin
 def test_imported_weights_bring_their_model(frcnn_cli, old_checkpoint, trainable, model):
     keys = (*trainable(old_checkpoint(classes=20)), *model, "trainer.max_steps=1", "run_dir=run")
     status, output = frcnn_cli("train", "weights=old.pth", *keys)
-    assert status == 2 and "import source=" in output
+    assert status == 2
+    assert "import source=" in output
     assert frcnn_cli("import", "source=old.pth", "model.branch=master").status == 0
     status, output = frcnn_cli("train", "weights=old.ckpt", "model=resnet50_fpn")
-    assert status == 2 and "Use model=legacy_resnet101" in output
+    assert status == 2
+    assert "Use model=legacy_resnet101" in output
     status, output = frcnn_cli("train", "weights=old.ckpt", *keys)
     assert status == 0, output
     settings = read_checkpoint("run/checkpoints/last.ckpt")["frcnn"]["config"]["model"]
@@ -190,7 +203,8 @@ def test_imported_weights_bring_their_model(frcnn_cli, old_checkpoint, trainable
 def test_the_old_model_refuses_other_weights(frcnn_cli):
     torch.save({"backbone.body.conv1.weight": torch.zeros(1)}, "other.pth")
     status, output = frcnn_cli("train", "model=legacy_resnet101", "weights=other.pth")
-    assert status == 2 and "only weights that come from faster-rcnn.pytorch" in output
+    assert status == 2
+    assert "only weights that come from faster-rcnn.pytorch" in output
 
 
 @pytest.mark.slow
@@ -202,4 +216,5 @@ def test_onnx_export_passes_its_check(frcnn_cli, old_checkpoint, pooling, branch
     torch.save(content, "old.pth")
     assert frcnn_cli("import", "source=old.pth", NAMES, f"model.branch={branch}", *SMALL).status == 0
     status, output = frcnn_cli("export", "ckpt_path=old.ckpt", "out=old.onnx")
-    assert status == 0 and "Checked in ONNX Runtime" in output, output
+    assert status == 0, output
+    assert "Checked in ONNX Runtime" in output, output

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from frcnn.checkpoint import read_checkpoint
-from frcnn.data.images import read_image
+from frcnn.datasets.images import read_image
 from frcnn.inference.detector import Detector
 from frcnn.inference.pipeline import Pipeline, with_settings
+from frcnn.runs.checkpoint import read_checkpoint
 
 CASES = ["res101_voc", "res101_coco_cag", "vgg16_voc_pool"]
 TO_OUR_CORNERS = torch.tensor([0, 0, 1, 1])
@@ -18,7 +18,8 @@ def imported(reference, frcnn_cli):
         case, content = reference(name)
         torch.save(content, "old.pth")
         status, output = frcnn_cli("import", "source=old.pth", "out=new.ckpt")
-        assert status == 0 and "warning" not in output, output
+        assert status == 0, output
+        assert "warning" not in output, output
         return case
 
     return convert
@@ -32,7 +33,9 @@ def assert_same_detections(found, recorded):
     box_errors, partners = distances.min(1)
     score_errors = (found.scores[partners] - recorded[:, 1]).abs()
     print(f"boxes within {box_errors.max():.4f} px, scores within {score_errors.max():.1e}")
-    assert len(partners.unique()) == 100 and box_errors.max() <= 0.01 and score_errors.max() <= 2e-4
+    assert len(partners.unique()) == 100
+    assert box_errors.max() <= 0.01
+    assert score_errors.max() <= 2e-4
 
 
 def test_detections_match(imported, real_data):

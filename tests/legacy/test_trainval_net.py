@@ -8,8 +8,8 @@ import torch
 import yaml
 from torchvision import models
 
-from frcnn.checkpoint import model_weights, read_checkpoint
 from frcnn.config.dotted import lookup
+from frcnn.runs.checkpoint import model_weights, read_checkpoint
 
 RESUME = (
     "--dataset coco --net res101 --bs 1 --nw 1 --lr .001 --lr_decay_step 10 "
@@ -24,9 +24,11 @@ def printed_config(frcnn_cli):
 
     def config(flags):
         status, output = frcnn_cli("trainval_net", *flags.split(), "--dry-run")
-        assert status == 0 and not Path("runs").exists(), output
+        assert status == 0, output
+        assert not Path("runs").exists(), output
         _, script, *overrides = shlex.split(output, comments=True)
-        assert Path(script).name == "train.py" and Path(script).is_file()
+        assert Path(script).name == "train.py"
+        assert Path(script).is_file()
         return yaml.safe_load(frcnn_cli("train", *overrides, "--cfg", "job").output)
 
     return config
@@ -78,7 +80,8 @@ def test_flags_become_keys(printed_config, flags, expected):
 )
 def test_refusals_name_their_cause(frcnn_cli, flags, named):
     status, output = frcnn_cli("trainval_net", *flags.split())
-    assert status == 2 and named in output.partition("error:")[2]
+    assert status == 2
+    assert named in output.partition("error:")[2]
 
 
 @pytest.mark.slow

@@ -52,4 +52,6 @@ def test_the_mirror_image_can_be_averaged_in(build, batch, tiny_vit):
         build("experiment=smoke", *tiny_vit, f"model.test_flip={flip}").detections(batch[0][:1], [(96, 131)])
         for flip in (False, True)
     )
-    assert len(both.boxes) > 0 and both.boxes.isfinite().all() and not torch.equal(plain.scores[:3], both.scores[:3])
+    assert len(both.boxes) > 0
+    assert both.boxes.isfinite().all()
+    assert not torch.equal(plain.scores[:3], both.scores[:3])

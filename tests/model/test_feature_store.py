@@ -68,7 +68,9 @@ def test_what_was_used_longest_ago_is_evicted_and_nothing_else(opened):
     vit = opened(entries=3)
     for number in (0, 3, 4, 0, 3, 4):
         vit(picture(number))
-    assert vit.recall.computed == 2 and len(stored(vit)) == 4 and notes.read_text() == "mine"
+    assert vit.recall.computed == 2
+    assert len(stored(vit)) == 4
+    assert notes.read_text() == "mine"
 
 
 def test_past_its_limit_it_keeps_what_it_has_and_says_so_once(opened, capsys):
@@ -87,7 +89,8 @@ def test_a_full_disk_leaves_no_part_of_an_entry(opened, monkeypatch, capsys):
 
     vit = opened()
     monkeypatch.setattr(np, "savez", fill)
-    assert vit(picture(0)).shape == (4, 4, 192) and stored(vit) == []
+    assert vit(picture(0)).shape == (4, 4, 192)
+    assert stored(vit) == []
     assert "No space left" in "".join(capsys.readouterr())
 
 

@@ -63,7 +63,8 @@ def test_sampling_fills_up_with_background(objects, background, expected):
     drawn, drawn_matches = Sampler(count=16, object_fraction=0.25)(matches)
     used = drawn_matches != UNUSED
     assert ((drawn_matches == 3).sum(), (drawn_matches == BACKGROUND).sum()) == expected
-    assert torch.equal(matches[0, drawn[used]], drawn_matches[used]) and len(drawn.unique()) == 16
+    assert torch.equal(matches[0, drawn[used]], drawn_matches[used])
+    assert len(drawn.unique()) == 16
 
 
 def test_sampling_favours_nobody():

@@ -6,9 +6,9 @@ from torchvision.models import detection
 from torchvision.models.detection._utils import overwrite_eps
 from torchvision.ops import FrozenBatchNorm2d
 
-from frcnn.checkpoint import model_weights, read_checkpoint
 from frcnn.errors import UserError
 from frcnn.model.weights import COCO_WEIGHTS, load_detector_weights
+from frcnn.runs.checkpoint import model_weights, read_checkpoint
 
 SMOKE = "experiment=smoke"
 COCO_NAMES = COCO_WEIGHTS["resnet50_fpn"].meta["categories"]
@@ -33,7 +33,8 @@ def test_coco_weights_detect_what_torchvision_detects(build, batch, hub_folder):
     stock.roi_heads.box_predictor.cls_score.weight.data *= 100
     overwrite_eps(stock, 0.0)
     old = {re.sub(r"(_blocks\.\d)\.0|(head\.conv)\.0\.0", r"\1\2", k): v for k, v in stock.state_dict().items()}
-    assert "rpn.head.conv.weight" in old and "backbone.fpn.inner_blocks.0.bias" in old
+    assert "rpn.head.conv.weight" in old
+    assert "backbone.fpn.inner_blocks.0.bias" in old
     torch.save(old, hub_folder / "fasterrcnn_resnet50_fpn_coco-258fb6c6.pth")
 
     names = [name if name != "N/A" else f"unused {row}" for row, name in enumerate(COCO_NAMES[1:])]
@@ -44,7 +45,8 @@ def test_coco_weights_detect_what_torchvision_detects(build, batch, hub_folder):
         predictor.cls_score.bias.data[unused] = -1e4  # as training leaves them
     image = batch[0][0]
     ours, theirs = model.detections([image], [(96, 131)])[0], stock([image / 255])[0]
-    assert len(ours.boxes) > 5 and torch.equal(ours.labels + 1, theirs["labels"])
+    assert len(ours.boxes) > 5
+    assert torch.equal(ours.labels + 1, theirs["labels"])
     torch.testing.assert_close((ours.boxes, ours.scores), (theirs["boxes"], theirs["scores"]), atol=2e-3, rtol=0)
 
 

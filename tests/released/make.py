@@ -17,7 +17,7 @@ import torch
 
 import frcnn
 from frcnn import cli
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
 from frcnn.training.module import DetectorModule
 
 # Model and optimiser are left to their defaults; the sizes only keep the files small.

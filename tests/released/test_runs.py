@@ -14,11 +14,11 @@ import yaml
 from omegaconf import OmegaConf
 
 from frcnn import Detector
-from frcnn.checkpoint import read_checkpoint
 from frcnn.config import released, upgrade
 from frcnn.config.composing import CONF
 from frcnn.config.dotted import updated
 from frcnn.config.keys import flatten
+from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.runs.plan import Plan
 from tests.released.conftest import FILES
 from tests.released.make import COMMAND, MODELS, PICTURE
@@ -80,12 +80,14 @@ def test_the_stopped_run_ends_as_it_did_although_the_defaults_have_changed(
     change_defaults()
     before, then = read_checkpoint(STOPPED), read_checkpoint(FINISHED)
     status, output = frcnn_cli(*command)
-    assert status == 0 and "Resuming at epoch 2, step 4" in output, output
+    assert status == 0, output
+    assert "Resuming at epoch 2, step 4" in output, output
     assert ("It keeps its own: " in output) == ("ckpt_path=auto" in command)
     assert list(Path("runs").iterdir()) == [Path("runs/stopped")]
 
     now = read_checkpoint(STOPPED)
-    assert now["frcnn"]["finished"] and now["global_step"] == then["global_step"] == 6
+    assert now["frcnn"]["finished"]
+    assert now["global_step"] == then["global_step"] == 6
     assert now["frcnn"]["config"]["model"]["novelty"] == "old"
     for section in ("model", "optim", "ema", "seed"):
         assert now["frcnn"]["config"][section] == then["frcnn"]["config"][section]

@@ -20,7 +20,8 @@ def test_a_box_has_its_class_colour_and_the_original_is_untouched():
 def test_labels_grow_with_the_picture_and_stay_inside_it(side, least_height):
     image = Image.new("RGB", (side, side))
     rows, columns = changed(image, draw_boxes(image, [[side - 2, 0, side, 2]], ["cat"])).nonzero()
-    assert np.ptp(rows) >= least_height and np.ptp(columns) >= least_height
+    assert np.ptp(rows) >= least_height
+    assert np.ptp(columns) >= least_height
 
 
 def test_other_scripts_are_drawn_as_their_own_letters():

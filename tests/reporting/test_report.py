@@ -87,4 +87,6 @@ def test_tiny_mistakes_are_shown_enlarged(tmp_path):
     objects = [(0, 0, 0, 200, 200), (1, 300, 300, 304, 304)]
     catalog = catalog_of([objects], classes=("pitch", "ball"), paths=[tmp_path / "a.png"])
     page = report(tmp_path, catalog, results_of((0, 1, 350, 10, 354, 14, 0.9)))
-    assert "ball: missed" in page.texts and "pitch: missed" not in page.texts and "enlarged" in page.pictures
+    assert "ball: missed" in page.texts
+    assert "pitch: missed" not in page.texts
+    assert "enlarged" in page.pictures

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import frcnn
-from frcnn.checkpoint import read_checkpoint, read_outline, write_checkpoint
 from frcnn.config.dotted import updated
+from frcnn.runs.checkpoint import read_checkpoint, read_outline, write_checkpoint
 from frcnn.runs.folder import is_in_use, locked
 from tests.released.conftest import FILES
 
@@ -44,7 +44,10 @@ def test_runs_come_best_first_within_a_dataset_with_only_the_settings_that_diffe
     add_run("c", 0.4, {"data.root": "/birds"}, labels="b")
     add_run("d", 0.2, {"data.root": "/cells", "choices.model": "vgg16", "optim.betas": [0.8, 0.9]})
     status, output = frcnn_cli("runs", "out=table.csv")
-    assert status == 0 and "* runs/b" in output and "1:02:05" in output and "the newest run, runs/d" in output
+    assert status == 0
+    assert "* runs/b" in output
+    assert "1:02:05" in output
+    assert "the newest run, runs/d" in output
     rows = list(csv.DictReader(Path("table.csv").read_text().splitlines()))
     assert [(row["run"], row["data"], row["best"], row["state"]) for row in rows] == [
         ("runs/c", "birds", "true", "finished"),
@@ -108,7 +111,8 @@ def test_an_outline_has_a_checkpoints_facts_and_runs_nothing(trained_run, tmp_pa
 
     with zipfile.ZipFile(tmp_path / "a.ckpt", "w") as archive:
         archive.writestr("a/data.pkl", pickle.dumps({"step": 1, "object": Touches()}))
-    assert read_outline(tmp_path / "a.ckpt")["step"] == 1 and not (tmp_path / "touched").exists()
+    assert read_outline(tmp_path / "a.ckpt")["step"] == 1
+    assert not (tmp_path / "touched").exists()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +128,9 @@ def test_best_says_what_it_got_and_warns_of_a_better_run(add_run, frcnn_cli, oth
     add_run("earlier", other[0], labels=other[1])
     add_run("newest", newest)
     output = frcnn_cli("export", "ckpt_path=best", "format=weights").output
-    assert "Model: runs/newest/checkpoints/best.ckpt" in output and f"validation AP {newest:.3f}" in output
-    assert "3 classes: " in output and "trained for 80 steps on " in output
+    assert "Model: runs/newest/checkpoints/best.ckpt" in output
+    assert f"validation AP {newest:.3f}" in output
+    assert "3 classes: " in output
+    assert "trained for 80 steps on " in output
     assert ("To use it: ckpt_path=runs/earlier/checkpoints/best.ckpt" in output) == is_beaten
     assert ("all but untrained" in output) == is_untrained

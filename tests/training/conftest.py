@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
 from tests.training.harness import Run
 
 

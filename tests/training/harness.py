@@ -16,9 +16,9 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import frcnn.inference.evaluate  # noqa: F401  if first imported while write_report is mocked, it would keep the mock
-from frcnn.checkpoint import read_checkpoint
 from frcnn.commands import train as train_command
 from frcnn.config.composing import compose_job
+from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import REPOSITORY, run_frcnn
 
 TINY = ("experiment=smoke", "trainer.accelerator=cpu")
@@ -136,7 +136,8 @@ class Process:
     def wait_until(self, condition, seconds=180):
         deadline = time.monotonic() + seconds
         while not condition():
-            assert self.popen.poll() is None and time.monotonic() < deadline, self.output
+            assert self.popen.poll() is None, self.output
+            assert time.monotonic() < deadline, self.output
             time.sleep(0.01)
 
     def finish(self, status=0):

@@ -14,8 +14,8 @@ import pytest
 from hydra.core.global_hydra import GlobalHydra
 
 import frcnn
-from frcnn.checkpoint import read_checkpoint
 from frcnn.config.composing import compose_job
+from frcnn.runs.checkpoint import read_checkpoint
 from tests.commands.test_command_line import job_of
 from tests.training.harness import Hooks, differences, interrupt_after, weights_of
 
@@ -87,7 +87,8 @@ def test_two_threads_get_what_one_call_does(tiny):
     before = signal.getsignal(signal.SIGINT)
     with ThreadPoolExecutor() as threads:
         first, second = threads.map(frcnn.train, [tiny, tiny | {"data.num_workers": 1}])
-    assert first.folder != second.folder and signal.getsignal(signal.SIGINT) == before
+    assert first.folder != second.folder
+    assert signal.getsignal(signal.SIGINT) == before
     assert differences(weights_of(first.last), weights_of(second.last)) == []
 
 
@@ -164,11 +165,13 @@ def test_in_a_jupyter_kernel_an_interrupt_saves(tiny, one_thread, tmp_path, monk
         reply = run(CELL.format(settings=tiny | {"data.num_workers": 1, "data.root": str(tiny["data.root"])}))
         assert (reply["status"], reply["ename"]) == ("error", "KeyboardInterrupt"), printed
         [file] = tmp_path.glob("runs/*/checkpoints/last.ckpt")
-        assert read_checkpoint(file)["global_step"] == 3 and "and saved" in "".join(printed)
+        assert read_checkpoint(file)["global_step"] == 3
+        assert "and saved" in "".join(printed)
         assert run("frcnn.train({'optim.lrr': 1})")["ename"] == "UserError"
         assert run("assert frcnn.train({'ckpt_path': 'last'}).state == 'finished'")["status"] == "ok"
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-    assert "epoch 2/2" in "".join(printed) and "\r" not in "".join(printed)  # lines, since it cannot redraw a bar
+    assert "epoch 2/2" in "".join(printed)
+    assert "\r" not in "".join(printed)
     assert differences(weights_of(file), weights_of(frcnn.train(tiny).last)) == []

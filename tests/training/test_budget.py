@@ -49,7 +49,8 @@ def test_the_run_finishes_within_its_budget_and_uses_most(new_run, clock, slowne
     run.start()
     assert 0.8 <= clock.now / 3600 <= 1
     last = run.checkpoint()
-    assert last["frcnn"]["finished"] and last["frcnn"]["history"][-1]["step"] == last["global_step"]
+    assert last["frcnn"]["finished"]
+    assert last["frcnn"]["history"][-1]["step"] == last["global_step"]
     assert yaml.safe_load((run.folder / "config.yaml").read_text())["trainer"]["max_steps"] == last["global_step"]
 
 
@@ -61,7 +62,8 @@ def test_a_resumed_run_is_the_run_of_the_length_that_it_stored(new_run, clock):
     run.resume()
     fixed = new_run(*SMALL, f"trainer.max_steps={steps}", "optim.schedule=trapezoid")
     fixed.start()
-    assert steps > 5 and differences(run.outcome(), fixed.outcome()) == []
+    assert steps > 5
+    assert differences(run.outcome(), fixed.outcome()) == []
 
 
 def test_a_budget_too_short_for_anything_says_so(new_run, clock):

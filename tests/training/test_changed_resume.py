@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch import __version__ as lightning_version
 
-from frcnn.checkpoint import write_checkpoint
+from frcnn.runs.checkpoint import write_checkpoint
 from tests.training.harness import differences, recording, stop_after, train
 
 EVERY_IMAGE_TWICE = [(epoch, index) for epoch in range(2) for index in range(7)]

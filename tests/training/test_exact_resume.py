@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from frcnn import durable
+from frcnn import files
 from tests.training.harness import differences, stop_after
 
 EVERYTHING = ("ema.decay=0.9", "trainer.accumulate_grad_batches=2", "data/augment=strong", "validation.loss=true")
@@ -60,7 +60,7 @@ def test_kill_after_every_change_to_the_folder(new_run, settings, stride, monkey
         return replace(partial, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr(durable.Path, "replace", copy_then_replace)
+        patch.setattr(files.Path, "replace", copy_then_replace)
         unbroken.start()
     expected = unbroken.outcome()
 

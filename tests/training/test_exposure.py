@@ -2,8 +2,8 @@
 
 import shutil
 
-from frcnn.checkpoint import read_checkpoint, write_checkpoint
-from tests.data import exports as x
+from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
+from tests.datasets import exports as x
 from tests.training.harness import Run
 
 

@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from tensorboard.plugins.hparams import metadata as hparams_metadata
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.data.samples import TrainSamples
 from tests.training.harness import Run, differences, recording
 
@@ -40,7 +40,7 @@ def test_report_d_the_device_in_use_is_told_and_nothing_else_is_said(new_run):
 def test_a_terminal_gets_a_bar(new_run, monkeypatch):
     screen = io.StringIO()
     monkeypatch.setattr(
-        console, "terminal", Console(file=screen, force_terminal=True, force_interactive=True, width=80)
+        terminal, "console", Console(file=screen, force_terminal=True, force_interactive=True, width=80)
     )
     monkeypatch.setattr("frcnn.training.callbacks.progress._REDRAW_SECONDS", 0)
     new_run("trainer.max_epochs=1").start()

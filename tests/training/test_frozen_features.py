@@ -39,7 +39,8 @@ def test_results_are_the_same_with_the_store_full_or_off_and_across_a_resume(fin
 def test_eval_equals_validation(finished, tmp_path):
     assert run_frcnn("eval", f"ckpt_path={finished.file('best')}", f"out={tmp_path}").status == 0
     scored, validated = (json.loads((folder / "metrics.json").read_text()) for folder in (tmp_path, finished.folder))
-    assert scored["detections"] == validated["detections"] > 0 and scored["AP50"] == validated["AP50"]
+    assert scored["detections"] == validated["detections"] > 0
+    assert scored["AP50"] == validated["AP50"]
 
 
 def test_a_checkpoint_holds_the_transformer_once(finished):
@@ -50,7 +51,8 @@ def test_a_checkpoint_holds_the_transformer_once(finished):
 def test_a_checkpoint_and_its_onnx_file_predict_alone(finished, tmp_path, tiny_vit):
     file = shutil.copy(finished.file("best"), tmp_path)
     status, output = run_frcnn("export", f"ckpt_path={file}", f"out={tmp_path / 'model.onnx'}")
-    assert status == 0 and int(re.search(r"(\d+) of \d+ detections are the same", output)[1]) >= 10, output
+    assert status == 0, output
+    assert int(re.search(r"(\d+) of \d+ detections are the same", output)[1]) >= 10, output
     assert Detector.load(tmp_path / "model.onnx").classes == Detector.load(file).classes
 
 
@@ -68,7 +70,9 @@ def test_without_the_network_the_error_says_how_to_go_on(new_run, monkeypatch):
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr("frcnn.model.hub._reach_hub", unreachable)
     output = " ".join(new_run("model=dinov2_lite").start(status=2).split())
-    assert "facebook/dinov2-small" in output and "model.vit.file=FILE" in output and "model.pretrained=false" in output
+    assert "facebook/dinov2-small" in output
+    assert "model.vit.file=FILE" in output
+    assert "model.pretrained=false" in output
 
 
 @pytest.mark.slow
@@ -76,4 +80,5 @@ def test_mixed_precision_on_two_ranks_shares_one_store(new_run, tiny_vit, tmp_pa
     run = new_run(*tiny_vit, *AUGMENTED, f"cache.dir={tmp_path / 'store'}", "trainer.precision=bf16-mixed")
     with process(tmp_path, *run.start_arguments, "trainer.devices=2") as training:
         training.finish()
-    assert run.checkpoint()["frcnn"]["finished"] and len(list((tmp_path / "store").iterdir())) == 7 + 5
+    assert run.checkpoint()["frcnn"]["finished"]
+    assert len(list((tmp_path / "store").iterdir())) == 7 + 5

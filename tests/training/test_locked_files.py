@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from frcnn import durable
-from frcnn.checkpoint import read_checkpoint
+from frcnn import files
 from frcnn.errors import UserError
+from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.runs.finding import best_of, read_last
 from tests.training.harness import differences, stop_after
 
@@ -25,7 +25,7 @@ def held(monkeypatch):
 
     monkeypatch.setattr(os, "replace", lambda source, target: check(source, target) or replace(source, target))
     monkeypatch.setattr(Path, "unlink", lambda file, **options: check(file) or unlink(file, **options))
-    monkeypatch.setattr(durable, "_PAUSES", (0, 0))
+    monkeypatch.setattr(files, "_PAUSES", (0, 0))
     return names
 
 
@@ -41,8 +41,8 @@ def contents(folder):
 
 def test_a_short_hold_is_waited_for(held, file, monkeypatch):
     held.add(file.name)
-    monkeypatch.setattr(durable.time, "sleep", lambda _: held.clear())
-    durable.write_file(file, b"new")
+    monkeypatch.setattr(files.time, "sleep", lambda _: held.clear())
+    files.write_file(file, b"new")
     assert contents(file.parent) == {"model.onnx": b"new"}
 
 
@@ -50,15 +50,15 @@ def test_a_short_hold_is_waited_for(held, file, monkeypatch):
 def test_a_command_keeps_its_result_and_blames_no_permissions(held, file, name):
     held.add(name)
     with pytest.raises(UserError, match=r"(?s)another program holds it open.*model\.pending-1\.onnx"):
-        durable.write_file(file, b"new")
+        files.write_file(file, b"new")
     assert (file.read_bytes(), file.with_name("model.pending-1.onnx").read_bytes()) == (b"old", b"new")
 
 
 def test_a_spare_that_is_held_too_never_hides_a_later_save(held, file):
     def save(content):
-        with durable.beside_if_locked(file):
-            durable.write_file(file, content)
-        assert durable.newest(file).read_bytes() == content
+        with files.beside_if_locked(file):
+            files.write_file(file, content)
+        assert files.newest(file).read_bytes() == content
 
     held.update(["model.onnx", "model.pending-1.onnx"])
     for content in (b"1", b"2", b"3"):
@@ -79,10 +79,12 @@ def test_a_run_goes_on_beside_its_held_files_and_resumes_exactly(held, new_run):
     held.update(["last.ckpt", "previous.ckpt", "best.ckpt", "metrics.json", "config.yaml"])
     run.start(**stop_after(1))
     output = run.resume(**stop_after(3))
-    assert output.count("last.ckpt open") == 1 and "permissions" not in output
-    assert run.checkpoint()["global_step"] == 1 and read_last(run.folder)[1]["global_step"] == 3
+    assert output.count("last.ckpt open") == 1
+    assert "permissions" not in output
+    assert run.checkpoint()["global_step"] == 1
+    assert read_last(run.folder)[1]["global_step"] == 3
     best = read_checkpoint(best_of(run.folder))
-    assert json.loads(durable.newest(run.folder / "metrics.json").read_text()) == best["validation"]["metrics"]
+    assert json.loads(files.newest(run.folder / "metrics.json").read_text()) == best["validation"]["metrics"]
 
     held.clear()
     assert "Resuming at epoch 3, step 3" in run.resume()

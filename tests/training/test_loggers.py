@@ -45,7 +45,8 @@ def test_a_list_of_loggers_gets_every_step_across_a_resume(new_run):
 def test_objects_take_the_place_of_the_default(tiny):
     run = frcnn.train(tiny | EACH_STEP, logger=[CSVLogger("logs"), TensorBoardLogger("boards")])
     assert column(Path("logs").rglob("metrics.csv"), "train/loss_classifier") == [1, 2, 3]
-    assert list(Path("boards").rglob("events.*")) and not (run.folder / "tensorboard").exists()
+    assert list(Path("boards").rglob("events.*"))
+    assert not (run.folder / "tensorboard").exists()
     assert not (frcnn.train(tiny | EACH_STEP, logger=False).folder / "tensorboard").exists()
 
 
@@ -53,7 +54,8 @@ def test_objects_take_the_place_of_the_default(tiny):
 def test_any_logger_can_be_named(tiny):
     mine = {"_target_": "lightning.pytorch.loggers.CSVLogger", "save_dir": "logs"}
     run = frcnn.train(tiny | EACH_STEP | {"logger.mine": mine})
-    assert column(Path("logs").rglob("metrics.csv"), "val/AP") == [3] and (run.folder / "tensorboard").is_dir()
+    assert column(Path("logs").rglob("metrics.csv"), "val/AP") == [3]
+    assert (run.folder / "tensorboard").is_dir()
 
 
 @pytest.mark.parametrize(
@@ -120,5 +122,6 @@ def test_a_resumed_run_goes_on_in_its_wandb_run(tiny, tmp_path, monkeypatch):
     first, second = sorted(resumed.folder.glob("wandb/offline-run-*/*.wandb"))
     [third] = other.folder.glob("wandb/offline-run-*/*.wandb")
     assert first.name == second.name != third.name
-    assert b"train/loss" in first.read_bytes() and b"val/AP" in second.read_bytes()
+    assert b"train/loss" in first.read_bytes()
+    assert b"val/AP" in second.read_bytes()
     assert list(second.parent.glob("files/media/images/val_images*"))

@@ -16,11 +16,11 @@ from torch import nn
 from torchvision.transforms import v2
 
 import frcnn
-from frcnn.checkpoint import read_checkpoint, write_checkpoint
 from frcnn.config.dotted import updated
-from frcnn.data.dataset import open_dataset
 from frcnn.data.own_transforms import transformed
+from frcnn.datasets.dataset import open_dataset
 from frcnn.model.structures import Target
+from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 from tests.training import own_parts
 from tests.training.harness import Hooks, as_keys, differences, interrupt_after, stop_after, train, weights_of
 
@@ -95,12 +95,14 @@ def test_the_printed_keys_let_a_lone_checkpoint_go_on(new_run, frcnn_cli, seven_
         assert status == 2, output
         command += shlex.split(output.split("If you trust it, add ")[-1])
     status, output = frcnn_cli(*command)
-    assert status == 0 and "goes on without it" in output, output
+    assert status == 0, output
+    assert "goes on without it" in output, output
     assert differences(weights_of("fork/checkpoints/last.ckpt"), weights_of(unbroken.file())) == []
 
     assert frcnn_cli("eval", f"ckpt_path={run.file()}").status == 0
     status, output = frcnn_cli("eval", "ckpt_path=alone.ckpt")
-    assert status == 2 and "backbone._target_" in output
+    assert status == 2
+    assert "backbone._target_" in output
     named = (f"backbone._target_={OWN}.Small", "backbone.width=4")
     assert frcnn_cli("eval", "ckpt_path=alone.ckpt", *named).status == 0
     assert frcnn_cli("export", "ckpt_path=alone.ckpt", "format=onnx", "out=alone.onnx", *named).status == 0
@@ -207,7 +209,9 @@ def test_objects_that_no_module_defines_reach_all_ranks(tiny):
 
     frcnn.train(tiny | SHORT | {"trainer.devices": 2}, **objects(), callbacks=Notes(), logger=CSVLogger("logs"))
     scale, transforms = Path("rank0").read_text().split()
-    assert float(scale) < 1 and transforms == "2" and Path("rank1").read_text() == Path("rank0").read_text()
+    assert float(scale) < 1
+    assert transforms == "2"
+    assert Path("rank1").read_text() == Path("rank0").read_text()
     [file] = Path("logs").rglob("metrics.csv")
     assert "train/loss_scale" in file.read_text()
 
@@ -250,7 +254,8 @@ def test_transformed_pictures_stay_out_of_the_feature_store(tiny, tiny_vit):
     stored = []
     note = Hooks({"on_validation_start": lambda trainer: stored.append(trainer.lightning_module.store.computed)})
     frcnn.train(tiny | vit, transforms=own_parts.Noise(), callbacks=note)
-    assert stored[0] == 0 and stored[1] > 0  # only the validation images
+    assert stored[0] == 0
+    assert stored[1] > 0
 
 
 def test_labels_in_memory_are_read_as_given(tiny):
@@ -260,8 +265,10 @@ def test_labels_in_memory_are_read_as_given(tiny):
     boxes, labels = [torch.tensor(catalog.boxes[each]) for each in rows], [catalog.labels[each] for each in rows]
     given = frcnn.Annotations(paths, boxes, labels, classes=catalog.classes)
     read = frcnn.DetectionDataModule(train=given, val=given).train
-    assert read.classes == catalog.classes and [read.path(index) for index in range(len(read))] == paths
-    assert np.array_equal(read.labels, catalog.labels) and np.allclose(read.boxes, catalog.boxes)
+    assert read.classes == catalog.classes
+    assert [read.path(index) for index in range(len(read))] == paths
+    assert np.array_equal(read.labels, catalog.labels)
+    assert np.allclose(read.boxes, catalog.boxes)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchvision
 
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
 from tests.training.harness import after_each_batch, differences, process, recording, stop_after
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="watches processes through /proc")

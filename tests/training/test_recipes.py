@@ -7,9 +7,9 @@ import torch
 from torchvision.models import detection
 
 from benchmarks.contenders import train_config
-from frcnn.checkpoint import read_checkpoint
 from frcnn.config.dotted import lookup
 from frcnn.model.weights import COCO_WEIGHTS
+from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import REPOSITORY
 
 RECIPES = sorted(path.stem for path in (REPOSITORY / "conf/experiment").glob("*.yaml"))
@@ -50,4 +50,5 @@ def test_recipe_runs_on_the_official_layout(frcnn_cli, real_data, tmp_path, monk
     )
     assert status == 0, output
     (validation,) = read_checkpoint(tmp_path / "run/checkpoints/last.ckpt")["frcnn"]["history"]
-    assert validation["step"] == 2 and math.isfinite(validation["loss"])
+    assert validation["step"] == 2
+    assert math.isfinite(validation["loss"])

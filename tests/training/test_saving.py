@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from frcnn.checkpoint import read_checkpoint, write_checkpoint
 from frcnn.evaluation.metrics import score
+from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 from tests.training.harness import differences, stop_after, train
 
 
@@ -172,7 +172,8 @@ def test_a_run_follows_its_folder_and_leaves_the_old_name_alone(new_run, tmp_pat
         "train", "ckpt_path=last", f"run_dir={new}", on_train_batch_start=at_step(5, lambda: new.rename(newer))
     )
     assert "Run folder: kept/better" in output
-    assert list(old.iterdir()) == [] and not new.exists()
+    assert list(old.iterdir()) == []
+    assert not new.exists()
     run.folder = newer
     assert run.checkpoint()["frcnn"]["finished"]
     assert list(run.curve("train/loss")) == list(range(1, 9))

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, Mode
 from lightning.pytorch.loggers import CSVLogger
 
 import frcnn
-from frcnn.checkpoint import read_checkpoint
+from frcnn.runs.checkpoint import read_checkpoint
 from tests.training import own_parts
 from tests.training.harness import as_keys, differences, weights_of
 
@@ -56,7 +56,8 @@ def test_it_learns_what_it_does_under_ours_and_stock_callbacks_work(tiny, new_da
     loaded = frcnn.DetectorModule.load_from_checkpoint("end.ckpt")
     assert frcnn.DetectionDataModule.load_from_checkpoint("end.ckpt").test.fingerprint() == data.test.fingerprint()
     for detector in (frcnn.Detector.load("end.ckpt"), loaded.eval().detector()):
-        assert len(found) == 5 and torch.equal(detector(picture).boxes, found[0].boxes)
+        assert len(found) == 5
+        assert torch.equal(detector(picture).boxes, found[0].boxes)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def test_resume_is_exact(new_run, tiled_run):
 def test_the_detector_searches_in_the_checkpoints_tiles_unless_told_otherwise(tiled_run):
     detector, picture = Detector.load(tiled_run.file()), torch.randint(256, (3, 64, 200), dtype=torch.uint8)
     own, told = detector(picture, threshold=0), detector(picture, threshold=0, tile=64, tile_overlap=0.125)
-    assert torch.equal(own.boxes, told.boxes) and own.boxes[:, 2].max() > 150
+    assert torch.equal(own.boxes, told.boxes)
+    assert own.boxes[:, 2].max() > 150
     assert len(detector(picture, threshold=0, tile=0)) < len(own)
 
 
@@ -40,7 +41,8 @@ def test_eval_finds_what_validation_found(new_run, frcnn_cli, tiny_vit, tmp_path
     run.start(on_validation_end=lambda trainer: validated.extend(trainer.lightning_module.scores.results.scores))
     assert frcnn_cli("eval", f"ckpt_path={run.file()}", "out=scores").status == 0
     found = json.loads((tmp_path / "scores" / "detections.json").read_text())
-    assert found and sorted(each["score"] for each in found) == pytest.approx(sorted(validated), abs=1e-4)
+    assert found
+    assert sorted(each["score"] for each in found) == pytest.approx(sorted(validated), abs=1e-4)
 
 
 def test_an_absurd_number_of_tiles_is_refused_before_any_is_searched(tiled_run):
@@ -51,7 +53,8 @@ def test_an_absurd_number_of_tiles_is_refused_before_any_is_searched(tiled_run):
 @pytest.mark.slow
 def test_the_onnx_file_searches_alike_and_its_export_says_what_another_caller_must_do(tiled_run, frcnn_cli, tmp_path):
     status, output = frcnn_cli("export", f"ckpt_path={tiled_run.file()}", "format=onnx", "out=model.onnx")
-    assert status == 0 and "squares of 64 px" in output
+    assert status == 0
+    assert "squares of 64 px" in output
     picture = torch.randint(256, (3, 64, 200), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     ours, theirs = (Detector.load(file)(picture, threshold=0) for file in (tiled_run.file(), tmp_path / "model.onnx"))
     torch.testing.assert_close(theirs.scores[:10], ours.scores[:10], atol=1e-3, rtol=0)

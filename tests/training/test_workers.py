@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from frcnn.data.demo import write_shapes
+from frcnn.datasets.demo import write_shapes
 from tests.training.harness import differences, process
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="watches processes through /proc")

@@ -29,6 +29,6 @@ Keys:
 
 
 def run(job: Job[ExportSettings]) -> None:
-    from frcnn.inference.export.export import export
+    from frcnn.export.export import export
 
     export(job)

@@ -1,6 +1,6 @@
 """frcnn review"""
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.config.job import Job
 from frcnn.config.settings import ReviewSettings
 from frcnn.errors import Interrupted
@@ -35,5 +35,5 @@ def run(job: Job[ReviewSettings]) -> None:
     try:
         review(job, Parts())
     except Interrupted as stop:
-        console.say("To go on with the review instead, repeat its command: that resumes this fold too.")
+        terminal.say("To go on with the review instead, repeat its command: that resumes this fold too.")
         raise SystemExit(128 + stop.signal) from None

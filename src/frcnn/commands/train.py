@@ -1,6 +1,6 @@
 """frcnn train"""
 
-from frcnn.commands.hydra_app.sweep_folder import add_to_record
+from frcnn.cli.sweep_folder import add_to_record
 from frcnn.config.job import Job
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import Interrupted

@@ -1,7 +1,7 @@
 """frcnn trainval_net"""
 
+from frcnn.cli.app import run_app
 from frcnn.commands import train
-from frcnn.commands.hydra_app.app import run_app
 from frcnn.legacy.trainval_net import train_overrides
 
 HELP = """

@@ -1,1 +1,1 @@
-"""From annotation files to batches: formats, catalog, checks, transforms, sampler and DataModule."""
+"""From a Catalog to batches: samples, augmentation, tiles, the sampler and the DataModule."""

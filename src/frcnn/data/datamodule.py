@@ -14,23 +14,23 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from frcnn import console
-from frcnn.checkpoint import read_checkpoint
+from frcnn import terminal
 from frcnn.config.composing import compose_job
 from frcnn.config.settings import TrainData
 from frcnn.data import own_transforms
-from frcnn.data.catalog import Catalog
-from frcnn.data.dataset import Dataset, open_dataset
-from frcnn.data.depth import PixelRange
 from frcnn.data.loader import Loader
 from frcnn.data.own_transforms import Transform
 from frcnn.data.sampler import TrainBatches, limited, validation_batches
 from frcnn.data.samples import CropSamples, EvalSamples, TrainSamples
 from frcnn.data.tiles import Crops
 from frcnn.data.transforms import Resize
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.dataset import Dataset, open_dataset
+from frcnn.datasets.depth import PixelRange
 from frcnn.errors import UserError
 from frcnn.hardware.ranks import Notices
 from frcnn.hardware.resources import loader_workers
+from frcnn.runs.checkpoint import read_checkpoint
 
 _BATCHES_PER_WORKER = 3  # two read ahead, one in use
 _CACHE_BYTES = 2**28  # of decoded images, where no worker decodes them beside the training
@@ -180,7 +180,7 @@ class DetectionDataModule(LightningDataModule):
     def _open(self, *splits: str) -> Dataset:
         dataset = open_dataset(self.settings.plain, splits=splits)
         if self._place()[0] == 0:
-            console.say(dataset.describe())
+            terminal.say(dataset.describe())
         return dataset
 
     def _place(self) -> tuple[int, int]:
@@ -223,7 +223,7 @@ class DetectionDataModule(LightningDataModule):
                 image_bytes += 3 * int(self.val.sizes.prod(1).max()) // pools
             per_worker = pools * _BATCHES_PER_WORKER * self.batches.batch_size * image_bytes
             if self.workers * per_worker > free:
-                console.warn(
+                terminal.warn(
                     f"shared memory (/dev/shm) has {free / 1e6:.0f} MB free, and {self.workers} loader workers need "
                     f"about {self.workers * per_worker / 1e6:.0f} MB. Using data.num_workers={free // per_worker}; "
                     "to use more, enlarge it (docker run --shm-size=2g)."

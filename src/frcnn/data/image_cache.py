@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from frcnn.data.catalog import Catalog
-from frcnn.data.depth import PixelRange
-from frcnn.data.images import read_image, read_picture, to_rgb_tensor
 from frcnn.data.sampler import CROPS_SHUFFLED
 from frcnn.data.tiles import Crops
 from frcnn.data.transforms import Resize
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.depth import PixelRange
+from frcnn.datasets.images import read_image, read_picture, to_rgb_tensor
 from frcnn.model.structures import Size
 
 Frame = tuple[int, int, int, int]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from frcnn import shell
-from frcnn.console import plural
-from frcnn.data.catalog import Catalog
-from frcnn.data.checks import RARE
 from frcnn.data.tiles import SMALLEST_TILE
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.checks import RARE
+from frcnn.terminal import plural
 
 SMALLEST_INPUT_SIDE = 8  # pixels; below this an object is lost in the finest feature map
 _NOTABLE_SHARE = 0.05  # of all objects

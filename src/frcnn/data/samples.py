@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from frcnn.data.catalog import Catalog
 from frcnn.data.image_cache import ImageCache, TileCache
-from frcnn.data.images import read_image
 from frcnn.data.own_transforms import Transform, transformed
 from frcnn.data.tiles import Crops
 from frcnn.data.transforms import LEAST_VISIBLE, Augment, Resize, View
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.images import read_image
 from frcnn.model.structures import Piece, Size, Target
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
 
 SMALLEST_TILE = 32  # pixels

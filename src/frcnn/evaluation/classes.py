@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.errors import UserError
 from frcnn.evaluation.results import Results
 
@@ -24,12 +24,12 @@ def class_places(model_classes: Sequence[str], data_classes: Sequence[str]) -> n
             f"Classes are matched by name. Where two names mean the same, rename the data's, as in {renaming}"
         )
     if unknown:
-        console.warn(
+        terminal.warn(
             f"the model does not know {_some(unknown)}; objects of such a class score 0 and lower the means. "
             "data.classes selects or renames classes."
         )
     if absent:
-        console.say(f"The data has no class {_some(absent)}; detections of such a class are left out.")
+        terminal.say(f"The data has no class {_some(absent)}; detections of such a class are left out.")
     return np.array([places.get(name, _ABSENT) for name in model_classes])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.matching import UNMATCHED, match, to_xywh
 from frcnn.evaluation.results import Results
 

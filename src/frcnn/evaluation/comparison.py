@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from frcnn import console
-from frcnn.data.catalog import Catalog
+from frcnn import terminal
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, analyse
 from frcnn.evaluation.intervals import FIGURES, SEED_NOISE, Interval, ap_interval, difference_interval, resampled_ap
 from frcnn.evaluation.metrics import shown, shown_interval
@@ -99,7 +99,7 @@ def summary(comparison: Comparison) -> str:
     return "\n".join(
         [
             *(f"{side}: {comparison[side]['name']}" for side in "AB"),
-            console.table(["", "A", "B", "B less A (95% interval)"], rows),
+            terminal.table(["", "A", "B", "B less A (95% interval)"], rows),
             f"{verdict(comparison)} {SEED_NOISE}",
         ]
     )

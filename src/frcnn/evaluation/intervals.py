@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.curves import COCO_RECALLS
 from frcnn.evaluation.matching import UNMATCHED, match, overlaps
 from frcnn.evaluation.results import Results, group_rows

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from frcnn import console, shell
-from frcnn.data.catalog import Catalog
+from frcnn import shell, terminal
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import analyse
 from frcnn.evaluation.coco import coco_figures
 from frcnn.evaluation.intervals import SEED_NOISE, Interval, ap_interval, resampled_ap
@@ -101,7 +101,7 @@ def summary(metrics: Metrics) -> str:
     columns = [figure for figure in _CLASS_FIGURES if _MEAN_NAMES.get(figure, figure) in metrics]
     columns += [figure for figure in (*_AT_THRESHOLD, "best_threshold") if figure in metrics]
     rows = [[name, row["objects"], *(shown(row[figure]) for figure in columns)] for name, row in classes.items()]
-    lines.append(console.table(["class", "objects", *columns], rows))
+    lines.append(terminal.table(["class", "objects", *columns], rows))
     if "threshold" in metrics and metrics["objects"]:
         lines += [_interval_line(metrics), _threshold_line(metrics), *wanted_lines(metrics)]
     if undetected := undetected_classes(metrics):

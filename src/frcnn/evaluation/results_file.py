@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from frcnn import console
-from frcnn.data.catalog import Catalog
-from frcnn.data.formats.text import MAX_DATASET_FILE_BYTES, Decoder, LabelError, number, quoted
-from frcnn.durable import Write, write_file
+from frcnn import terminal
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, Decoder, LabelError, number, quoted
 from frcnn.evaluation.matching import to_xywh
 from frcnn.evaluation.results import Results
+from frcnn.files import Write, write_file
 
 _FORMAT = 'COCO results are a list of {"image_id", "category_id", "bbox": [x, y, width, height], "score"}.'
 _SAME_DATA = (
@@ -65,7 +65,7 @@ def read_results(file: Path, catalog: Catalog, *, skip_other_classes: bool = Fal
     if unscored.any() and not unscored.all():
         raise LabelError(file, f"result number {unscored.argmax() + 1} has no score, but others have", _FORMAT)
     if unscored.any():
-        console.say(f"{file} has no scores, so each box counts as a detection with score 1.")
+        terminal.say(f"{file} has no scores, so each box counts as a detection with score 1.")
     results = Results(
         images=table[:, 0].astype(np.int64),
         labels=table[:, 1].astype(np.int64),
@@ -74,7 +74,7 @@ def read_results(file: Path, catalog: Catalog, *, skip_other_classes: bool = Fal
     )
     _check_units(file, catalog, results)
     if skipped := (results.labels == _SKIPPED).sum():
-        console.say(f"Left out {skipped:,} detections of classes that data.classes does not keep.")
+        terminal.say(f"Left out {skipped:,} detections of classes that data.classes does not keep.")
     return results.select(results.labels != _SKIPPED)
 
 
@@ -200,4 +200,4 @@ def _check_units(file: Path, catalog: Catalog, results: Results) -> None:
     if outside > 0.1:
         like_corners = (xywh[:, 2:] >= xywh[:, :2]).all()
         cause = "two corners, not x, y, width, height" if like_corners else "in the pixels of resized images"
-        console.warn(f"{outside:.0%} of the boxes in {file} reach beyond their image. Are they {cause}?")
+        terminal.warn(f"{outside:.0%} of the boxes in {file} reach beyond their image. Are they {cause}?")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, Verdict, analyse
 from frcnn.evaluation.matching import UNMATCHED, overlaps
 from frcnn.evaluation.results import Results

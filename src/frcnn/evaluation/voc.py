@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.curves import VOC07_RECALLS, area_under_curve, precision_at
 from frcnn.evaluation.matching import UNMATCHED, overlaps
 from frcnn.evaluation.results import Results

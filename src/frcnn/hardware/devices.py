@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.settings import Trainer
-from frcnn.console import plural
 from frcnn.errors import UserError, first_line
 from frcnn.extras import require_torchvision
+from frcnn.terminal import plural
 
 _PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _SEE_DOCTOR = "`frcnn doctor` shows what PyTorch sees."
@@ -37,7 +37,7 @@ def checked_devices(trainer: Trainer) -> Trainer:
     require_torchvision()
     checked = checked.updated({"precision": _checked_precision(trainer.precision, devices_of(checked)[0])})
     if why:
-        console.say(f"trainer.accelerator=auto chose {why}.")
+        terminal.say(f"trainer.accelerator=auto chose {why}.")
     return checked
 
 
@@ -180,7 +180,7 @@ def _checked_precision(asked: str | int, device: torch.device) -> str:
                 f"trainer.precision={asked} needs bfloat16, which {device} ({describe(device)}) lacks.\n"
                 "Use trainer.precision=16-mixed, or 32-true."
             )
-        console.warn("this CPU has no bfloat16 instructions, so bf16-mixed is emulated and slower than 32-true.")
+        terminal.warn("this CPU has no bfloat16 instructions, so bf16-mixed is emulated and slower than 32-true.")
     return precision
 
 

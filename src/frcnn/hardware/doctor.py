@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.config.dotted import Config
 from frcnn.errors import UserError, first_line
 from frcnn.extras import require_torchvision
@@ -20,13 +20,13 @@ _EXTRAS = ("onnx", "onnxruntime", "av", "mlflow-skinny", "wandb", "hydra-optuna-
 
 
 def examine(model_settings: Config) -> None:
-    console.say(f"Python {platform.python_version()} on {platform.platform()} ({sys.executable})")
-    console.say("Packages: " + ", ".join(map(_version, _PACKAGES)))
-    console.say("Extras: " + ", ".join(map(_version, _EXTRAS)))
-    console.say(f"PyTorch build: {_build()}")
+    terminal.say(f"Python {platform.python_version()} on {platform.platform()} ({sys.executable})")
+    terminal.say("Packages: " + ", ".join(map(_version, _PACKAGES)))
+    terminal.say("Extras: " + ", ".join(map(_version, _EXTRAS)))
+    terminal.say(f"PyTorch build: {_build()}")
     shared = Path("/dev/shm")
     memory = f", {shutil.disk_usage(shared).free / 2**30:.1f} GB of shared memory free" if shared.is_dir() else ""
-    console.say(f"Machine: {usable_cores()} usable cores{memory}\n")
+    terminal.say(f"Machine: {usable_cores()} usable cores{memory}\n")
     require_torchvision()
 
     found = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(devices.gpu_count()))]
@@ -35,12 +35,12 @@ def examine(model_settings: Config) -> None:
     for device in found:
         fault = devices.operator_fault(device) or _step_fault(device, model_settings)
         verdict = f"FAILS: {fault}" if fault else "a training step and detection work"
-        console.say(f"{device} ({devices.describe(device)}): {verdict}")
+        terminal.say(f"{device} ({devices.describe(device)}): {verdict}")
         if fault:
             failed.append(str(device))
         elif devices.has_bfloat16(device):
-            console.say("  It has bfloat16, so trainer.precision=bf16-mixed may train faster.")
-    console.say(f"\ntrainer.accelerator=auto chooses {devices.choose_accelerator('auto', 1)[1]}.")
+            terminal.say("  It has bfloat16, so trainer.precision=bf16-mixed may train faster.")
+    terminal.say(f"\ntrainer.accelerator=auto chooses {devices.choose_accelerator('auto', 1)[1]}.")
     if failed:
         way_on = "" if "cpu" in failed else " Until then, use trainer.accelerator=cpu."
         raise UserError(

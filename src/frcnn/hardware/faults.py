@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from frcnn.config.settings import TrainSettings
-from frcnn.durable import write_failure
 from frcnn.errors import RunError
+from frcnn.files import write_failure
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "_ALLOC_FAILED")
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.errors import Interrupted, RunError, UserError, first_line
 from frcnn.hardware.signals import STOP_SIGNALS, handlers_restored, listen
 
@@ -112,11 +112,11 @@ def _raise_first_cause(statuses: list[int | None], mailbox: Path) -> None:
         raise RunError(f"the ranks ended with exit statuses {statuses}.")
 
 
-@console.outliving_readers()
+@terminal.ignore_broken_pipe()
 def _run_rank(mailbox: Path) -> int:
     rank = int(os.environ["RANK"])
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    console.terminal.quiet = rank > 0
+    terminal.console.quiet = rank > 0
     failure: Exception
     try:
         sys.path[:], work = pickle.loads((mailbox / "work").read_bytes())

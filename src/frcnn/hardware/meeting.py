@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.config.dotted import Config
 from frcnn.errors import RunError, UserError, first_line
 from frcnn.hardware.cluster import Cluster
@@ -120,7 +120,7 @@ class Meeting:
             if waited > patience[0] and not has_spoken:
                 notice = f"{who} is waiting for {awaited}, for up to {patience[1] / 60:g} minutes."
                 notice += f"\n{remedy}" * (purpose == "to start")
-                print(console.printable(notice), file=sys.stderr, flush=True)  # only rank 0's console speaks
+                print(terminal.printable(notice), file=sys.stderr, flush=True)  # only rank 0's console speaks
                 has_spoken = True
             time.sleep(min(0.02 + waited / 10, 1))
 

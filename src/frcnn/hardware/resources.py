@@ -5,9 +5,9 @@ import sys
 
 import torch
 
-from frcnn.console import plural
 from frcnn.hardware.cluster import detect_cluster
 from frcnn.ops.machine import usable_cores
+from frcnn.terminal import plural
 
 _CORES_PER_CPU_WORKER = 8  # with fewer, a worker takes more from the step's threads than it saves them
 _MOST_WORKERS = 8

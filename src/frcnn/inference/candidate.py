@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
-from frcnn import console, shell
-from frcnn.checkpoint import read_outline
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, updated, within
 from frcnn.config.job import Job
 from frcnn.config.settings import ExportSettings, ScoresSplit
-from frcnn.data.catalog import Catalog
-from frcnn.data.dataset import Dataset, open_dataset
-from frcnn.data.provenance import unpacked
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.dataset import Dataset, open_dataset
+from frcnn.datasets.provenance import unpacked
 from frcnn.errors import UserError
 from frcnn.evaluation.coco import COCO_MAX_DETECTIONS
 from frcnn.evaluation.results import Results
@@ -27,6 +26,7 @@ from frcnn.inference.loading import load_detector
 from frcnn.inference.predicting import detect_in_catalog
 from frcnn.outputs import OutputFolder
 from frcnn.runs import description
+from frcnn.runs.checkpoint import read_outline
 from frcnn.runs.finding import followed, peek_at_facts
 
 _SPLITS = ("train", "val", "test")
@@ -107,7 +107,7 @@ class Candidate:
         as_trained = is_own or (name == "val" and _holds_own_validation(data, facts))
         with where_it_was(data, is_own):
             dataset = open_dataset(data, splits=(name,), need_images=self.detector is not None, as_trained=as_trained)
-        console.say(dataset.describe())
+        terminal.say(dataset.describe())
         out.guard.add_inputs([self.file])
         out.guard.add_inputs(dataset.inputs())
         return Split(name, dataset, data)

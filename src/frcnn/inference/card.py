@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from frcnn.data.depth import PixelRange
+from frcnn.datasets.depth import PixelRange
 from frcnn.evaluation.analysis import DEFAULT_THRESHOLD
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold
 
 if TYPE_CHECKING:
-    from frcnn.checkpoint import Checkpoint
+    from frcnn.runs.checkpoint import Checkpoint
 
 
 class Card(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.dotted import within
 from frcnn.config.job import Job
 from frcnn.config.settings import CompareSettings, ScoresSplit
@@ -33,7 +33,7 @@ def compare(job: Job[CompareSettings], backbone: nn.Module | None = None) -> Com
     warnings = [f"{seen}, so its score is too good." for each in candidates if (seen := each.exposure(split))]
     warnings += map(str, cap_misfits(split.catalog, min(first.max_detections, second.max_detections)))
     for warning in warnings:
-        console.warn(warning)
+        terminal.warn(warning)
     if first.detector is not None:
         out.open()  # now, so that a folder that cannot be made does not cost the work
     # A results file comes second and is read first, for the same reason.
@@ -41,12 +41,12 @@ def compare(job: Job[CompareSettings], backbone: nn.Module | None = None) -> Com
 
     compared = comparison.compare(split.catalog, a, b, max_detections=max_detections)
     out.write(summary, json.dumps(compared, indent=2).encode() + b"\n")
-    console.say(comparison.summary(compared))
+    terminal.say(comparison.summary(compared))
     about = {"Data": split.describe()}
     for side, each in zip("AB", candidates, strict=True):
         about |= {f"{side}: {name.lower()}": text for name, text in each.about().items()}
     write_comparison(report, split.catalog, (a, b), compared, about=about, warnings=warnings, write=out.write)
-    console.say(f"Wrote compare.json and report.html in {shell.short_path(out.path)}")
+    terminal.say(f"Wrote compare.json and report.html in {shell.short_path(out.path)}")
     return compared
 
 

@@ -26,8 +26,8 @@ from frcnn.inference.streaming import Stream
 from frcnn.model.structures import Detections
 
 if TYPE_CHECKING:
-    from frcnn.checkpoint import Checkpoint
     from frcnn.inference.pipeline import Pipeline
+    from frcnn.runs.checkpoint import Checkpoint
 
 _OVERLAP_OF_OTHER_TILES = 0.25  # more than in training, since such a model has seen few cut objects
 _GPU_BATCH = 8
@@ -79,8 +79,8 @@ class Detector:
             "proposals": proposals,
         }
         if not is_onnx(file):
-            from frcnn.checkpoint import read_checkpoint
             from frcnn.inference.pipeline import with_settings
+            from frcnn.runs.checkpoint import read_checkpoint
 
             return cls.from_checkpoint(with_settings(read_checkpoint(file), settings), device=device, backbone=backbone)
         if given := [name for name, value in settings.items() if value is not None]:

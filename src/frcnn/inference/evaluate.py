@@ -4,11 +4,11 @@ import json
 
 from torch import nn
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.job import Job
 from frcnn.config.settings import EvalSettings
-from frcnn.data.catalog import Catalog
 from frcnn.data.object_sizes import cap_misfits
+from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import analyse
 from frcnn.evaluation.metrics import Metrics, completed, score, summary
@@ -35,7 +35,7 @@ def evaluate(job: Job[EvalSettings], backbone: nn.Module | None = None) -> Metri
         threshold = candidate.detector.card.chosen_threshold(settings.threshold)
         metrics = _score_model(candidate, settings, threshold, out)
         written = "metrics.json, detections.json and report.html"
-    console.say(f"Wrote {written} in {shell.short_path(out.path)}")
+    terminal.say(f"Wrote {written} in {shell.short_path(out.path)}")
     return metrics
 
 
@@ -74,13 +74,13 @@ def _score(
     catalog: Catalog, results: Results, cap: int, settings: EvalSettings, threshold: Threshold, out: OutputFolder
 ) -> Metrics:
     for misfit in cap_misfits(catalog, cap):
-        console.warn(str(misfit))
-    console.say(f"Scoring {len(results):,} detections ...")
+        terminal.warn(str(misfit))
+    terminal.say(f"Scoring {len(results):,} detections ...")
     least = {"recall": settings.min_recall, "precision": settings.min_precision}
     wanted = {figure: value for figure, value in least.items() if value is not None}
     metrics = completed(
         score(catalog, results, max_detections=cap), catalog, results, threshold=threshold, wanted=wanted
     )
     out.write(out.path / "metrics.json", json.dumps(metrics, indent=2).encode() + b"\n")
-    console.say(summary(metrics))
+    terminal.say(summary(metrics))
     return metrics

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from frcnn.addresses import masked
-from frcnn.data.depth import PixelRange, scaled
-from frcnn.data.images import read_image, to_rgb_tensor
+from frcnn.datasets.depth import PixelRange, scaled
+from frcnn.datasets.images import read_image, to_rgb_tensor
 from frcnn.errors import UserError
 from frcnn.inference.video import VIDEO_SUFFIXES
 

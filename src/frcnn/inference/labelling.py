@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from frcnn.data.catalog import Catalog
-from frcnn.data.formats.writers import write_coco, write_voc, write_yolo, write_yolo_settings
-from frcnn.data.images import CAMERA_SUFFIXES, IMAGE_SUFFIXES, opened, orientation_of
-from frcnn.durable import UniqueNames
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.formats.writers import write_coco, write_voc, write_yolo, write_yolo_settings
+from frcnn.datasets.images import CAMERA_SUFFIXES, IMAGE_SUFFIXES, opened, orientation_of
+from frcnn.files import UniqueNames
 from frcnn.inference.card import Card
 from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import Source

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.inference.video import Frame, VideoError, VideoReader, upright
 
 RETRIES = 5
@@ -65,7 +65,7 @@ class LiveReader:
                     raise VideoError(f"{error} Gave up at retries={self._retries}.") from None
                 pause = min(_FIRST_PAUSE * 2 ** min(losses - 1, 16), _LONGEST_PAUSE)
                 if not self._closed.is_set():
-                    console.warn(f"{error} Retry {losses} of {self._retries} in {pause:g} s.")
+                    terminal.warn(f"{error} Retry {losses} of {self._retries} in {pause:g} s.")
                 self._closed.wait(pause)
 
     def _follow(self, connection: VideoReader) -> None:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from frcnn import console, shell
-from frcnn.checkpoint import peek
+from frcnn import shell, terminal
 from frcnn.config.code import TARGET, instantiate, is_code
 from frcnn.config.dotted import Config, lookup
 from frcnn.config.settings import RunsModel
@@ -15,6 +14,7 @@ from frcnn.hardware.devices import pick_device
 from frcnn.inference.detector import Detector
 from frcnn.inference.onnx_model import is_onnx
 from frcnn.ops.machine import keep_freed_memory, usable_cores
+from frcnn.runs.checkpoint import peek
 from frcnn.runs.folder import vouches_for
 
 
@@ -40,7 +40,7 @@ def backbone_of(checkpoint: Path, given: Config | None) -> nn.Module | None:
     saved = lookup(peek(checkpoint), "frcnn.config.model.backbone")
     if not (is_code(saved) and TARGET in saved and vouches_for(checkpoint, "model.backbone", saved)):
         return None
-    console.say(f"From the run's config.yaml: {shell.join(shell.override('backbone', saved))}")
+    terminal.say(f"From the run's config.yaml: {shell.join(shell.override('backbone', saved))}")
     return own_backbone(saved)
 
 

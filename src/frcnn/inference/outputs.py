@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from frcnn import shell
-from frcnn.durable import UniqueNames
+from frcnn.files import UniqueNames
 from frcnn.inference.card import Card
 from frcnn.inference.counting import Tally
 from frcnn.inference.labelling import LabelSet

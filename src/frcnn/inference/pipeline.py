@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from frcnn.checkpoint import Checkpoint, model_weights
 from frcnn.config.dotted import updated
 from frcnn.config.keys import rules_of
 from frcnn.config.rules import check_values
@@ -16,6 +15,7 @@ from frcnn.errors import UserError
 from frcnn.inference.building import build_model, build_resize, copied
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.structures import Detections
+from frcnn.runs.checkpoint import Checkpoint, model_weights
 
 
 class Pipeline(nn.Module):

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.job import Job
 from frcnn.config.settings import PredictSettings
 from frcnn.errors import UserError
@@ -36,9 +36,9 @@ def predict(job: Job[PredictSettings]) -> None:
     detector = load_detector(file, settings)
     threshold = detector.card.chosen_threshold(settings.threshold)
     outputs = Outputs(out, sources, detector.card, draw=settings.draw, labels=settings.labels)
-    console.say(f"Detecting with {shell.short_path(file)} at threshold {shell.literal(threshold)}.")
+    terminal.say(f"Detecting with {shell.short_path(file)} at threshold {shell.literal(threshold)}.")
     if any(0 < each < detector.card.score_floor for each in by_label(threshold, detector.classes)):
-        console.warn(f"this model gives no scores below {detector.card.score_floor}; model.score_floor changes that.")
+        terminal.warn(f"this model gives no scores below {detector.card.score_floor}; model.score_floor changes that.")
 
     if settings.batch_size:
         detector.batch_size = settings.batch_size
@@ -58,12 +58,12 @@ def predict(job: Job[PredictSettings]) -> None:
         with closing(_with_progress(stream)) as results:
             write_behind(outputs.write, results, depth=detector.batch_size + 1)
     except (KeyboardInterrupt, SystemExit):  # which is how a live source is stopped
-        console.say(outputs.summary())
+        terminal.say(outputs.summary())
         raise
-    console.say(outputs.summary())
+    terminal.say(outputs.summary())
     if settings.labels and outputs.pictures:
         check = shell.command("check", **{"data.root": out.path / settings.labels})
-        console.say(f"Once the labels are corrected, check them with: {check}")
+        terminal.say(f"Once the labels are corrected, check them with: {check}")
     stream.check_complete()
 
 

@@ -1,7 +1,7 @@
 """Runs a detector over a dataset's pictures."""
 
-from frcnn.data.catalog import Catalog
-from frcnn.data.images import read_image
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.images import read_image
 from frcnn.evaluation.classes import class_places, relabelled
 from frcnn.evaluation.results import Results
 from frcnn.inference.detector import Detector

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from frcnn.addresses import Address
-from frcnn.data.images import IMAGE_SUFFIXES
+from frcnn.datasets.images import IMAGE_SUFFIXES
 from frcnn.errors import UserError
 from frcnn.inference.video import VIDEO_SUFFIXES
 

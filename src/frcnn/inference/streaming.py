@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from frcnn import console
-from frcnn.data.depth import PixelRange
-from frcnn.data.headers import read_header
-from frcnn.data.images import ImageError, read_picture
+from frcnn import terminal
+from frcnn.datasets.depth import PixelRange
+from frcnn.datasets.headers import read_header
+from frcnn.datasets.images import ImageError, read_picture
 from frcnn.errors import UserError
 from frcnn.inference.live import LiveReader
 from frcnn.inference.prediction import Prediction
@@ -101,7 +101,7 @@ class Stream:
                 yield from self._read_ahead(self._shots(source, video, video.frames(self._every)))
             return
         if source is not self._sources[-1]:
-            console.warn(f"{source.place} is live, so the sources after it wait. Run one command for each stream.")
+            terminal.warn(f"{source.place} is live, so the sources after it wait. Run one command for each stream.")
         # Neither ahead nor in batches, since a frame would grow old while it waits.
         with closing(LiveReader(video, every=self._every, retries=self._retries).frames()) as frames:
             yield from ([shot] for shot in self._shots(source, video, frames))
@@ -129,14 +129,14 @@ class Stream:
         try:
             yield
         except (ImageError, VideoError) as error:
-            console.warn(str(error))
+            terminal.warn(str(error))
             self._skipped.append(str(source.place))
 
 
 def _warn_if_faint(file: Path, pixels: np.ndarray, pixel_range: PixelRange | None) -> None:
     if np.ptp(pixels) < _FAINT and read_header(str(file)).is_deep:
         trained = "values from {} to {}".format(*pixel_range) if pixel_range else "8 bits, or the full range of 16"
-        console.warn(
+        terminal.warn(
             f"{file} has more than 8 bits and looks blank to this model, which was trained on {trained}. "
             "Scale it to that, or train on such pictures."
         )

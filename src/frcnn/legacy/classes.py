@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
 from frcnn.legacy.source import Source
 

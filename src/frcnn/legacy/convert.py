@@ -5,8 +5,7 @@ from importlib.metadata import version
 import torch
 from torch import Tensor
 
-from frcnn import console
-from frcnn.checkpoint import FORMAT_VERSION, WEIGHTS_PREFIX, Checkpoint
+from frcnn import terminal
 from frcnn.config.dotted import Config, updated
 from frcnn.errors import UserError
 from frcnn.legacy.classes import Classes
@@ -15,6 +14,7 @@ from frcnn.legacy.optimizer import SavedOptimizer, one_logit
 from frcnn.legacy.schedule import PASSES
 from frcnn.legacy.source import Source
 from frcnn.model.detector import FasterRCNN
+from frcnn.runs.checkpoint import FORMAT_VERSION, WEIGHTS_PREFIX, Checkpoint
 
 
 def convert(source: Source, requested: Config, classes: Classes) -> Checkpoint:
@@ -92,9 +92,9 @@ def _optimizer_state(source: Source, model: FasterRCNN) -> dict[str, dict[str, T
     saved = SavedOptimizer.of(source)
     state = saved.state_for(source, trained) if saved else None
     if saved is None:
-        console.warn(f"{source.file} holds no optimiser: further training starts without momentum.")
+        terminal.warn(f"{source.file} holds no optimiser: further training starts without momentum.")
     elif state is None:
-        console.warn(
+        terminal.warn(
             f"the momentum in {source.file} cannot be matched to its weights, as happens when Python 2 wrote the file "
             "or model.frozen_stages differs. Further training starts without momentum; detections are not affected."
         )

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from frcnn import console, shell
-from frcnn.checkpoint import Checkpoint, peek, read_tensor_file, write_checkpoint
+from frcnn import shell, terminal
 from frcnn.config.composing import composed
 from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.settings import ImportSettings
-from frcnn.data.dataset import open_dataset
-from frcnn.data.formats.text import Decoder
+from frcnn.datasets.dataset import open_dataset
+from frcnn.datasets.formats.text import Decoder
 from frcnn.errors import UserError
 from frcnn.legacy.classes import choose_classes
 from frcnn.legacy.convert import convert
@@ -19,6 +18,7 @@ from frcnn.legacy.schedule import DEFAULT_DECAY_STEP, DEFAULT_EPOCHS, PASSES, mi
 from frcnn.legacy.source import Source, parse_source
 from frcnn.legacy.summary import summary
 from frcnn.outputs import Guard, output_file
+from frcnn.runs.checkpoint import Checkpoint, peek, read_tensor_file, write_checkpoint
 from frcnn.runs.identity import normalised
 
 
@@ -36,7 +36,7 @@ def import_checkpoint(job: Job[ImportSettings]) -> None:
     checkpoint = imported_checkpoint(source, keys, listed=_listed(settings.classes), guard=guard)
     guard.check(target, _is_import)  # again, now that the data is known
     write_checkpoint(checkpoint, target)
-    console.say(_closing(checkpoint["frcnn"]["config"], target))
+    terminal.say(_closing(checkpoint["frcnn"]["config"], target))
 
 
 def imported_checkpoint(
@@ -56,7 +56,7 @@ def imported_checkpoint(
             guard.add_inputs(dataset.inputs())
     classes = choose_classes(source, listed=listed, data=train)
     checkpoint = convert(source, config, classes)
-    console.say(summary(source, config, classes))
+    terminal.say(summary(source, config, classes))
     return checkpoint
 
 
@@ -96,7 +96,7 @@ def _listed(classes: list[str | float] | str | None) -> list[str] | None:
         decoder = Decoder()
         names = [line for line in decoder.lines(classes) if line]
         if decoder.guessed_from:
-            console.warn(f"{classes} was read as {decoder.encoding}: {', '.join(names)}. If wrong, save it as UTF-8.")
+            terminal.warn(f"{classes} was read as {decoder.encoding}: {', '.join(names)}. If wrong, save it as UTF-8.")
         return names
     return None if classes is None else [str(name) for name in classes]
 

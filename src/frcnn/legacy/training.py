@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from frcnn import console, shell
-from frcnn.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file, write_checkpoint
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import flatten
@@ -16,6 +15,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.legacy.importing import imported_checkpoint
 from frcnn.legacy.source import is_source, parse_source
+from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file, write_checkpoint
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def _with_model_of(file: Path, job: Job[TrainSettings]) -> Job[TrainSettings]:
             f"weights={file} comes from faster-rcnn.pytorch and does not fit model={config['model']['name']}.\n"
             f"Use model={saved['name']}."
         )
-    console.say(f"The weights come from faster-rcnn.pytorch, so the model is theirs: model={saved['name']}.")
+    terminal.say(f"The weights come from faster-rcnn.pytorch, so the model is theirs: model={saved['name']}.")
     own = {key: value for key, value in job.overrides.items() if within(key, "model")}
     config = updated(config | {"model": saved}, own | {"choices.model": saved["name"]})
     config["chosen"] = [*config["chosen"], "choices.model", *flatten(saved, "model.")]

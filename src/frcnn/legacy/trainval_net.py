@@ -4,7 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.errors import UserError
 from frcnn.legacy.flags import parse_flags
 from frcnn.legacy.translation import translate
@@ -20,8 +20,8 @@ def train_overrides(arguments: list[str]) -> list[str] | None:
     keys = {key: value for key, value in translation.keys.items() if key not in overridden}
     overrides = [*(shell.override(key, value) for key, value in keys.items()), *flags.overrides]
     for note in translation.notes:
-        console.say(f"# {note}")
-    console.say(_command(overrides))
+        terminal.say(f"# {note}")
+    terminal.say(_command(overrides))
     if flags.dry_run:
         return None
     if "ckpt_path" in keys and not keys["ckpt_path"].is_file():

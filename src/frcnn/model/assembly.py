@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 from torchvision.ops import FeaturePyramidNetwork
 
-from frcnn.console import plural
 from frcnn.errors import UserError
 from frcnn.model import bodies, box_heads
 from frcnn.model.anchors import Anchors
@@ -21,6 +20,7 @@ from frcnn.model.roi_heads import BoxPredictor, RoIHeads
 from frcnn.model.rpn import RPN, ProposalCounts, RPNHead
 from frcnn.model.vit import FrozenViT
 from frcnn.model.vit_backbone import ViTBackbone
+from frcnn.terminal import plural
 
 Settings = Mapping[str, Any]
 

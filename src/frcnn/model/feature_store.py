@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.model.vit import FrozenViT
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?\.frcnn-features")  # an entry, or one being written
@@ -70,7 +70,7 @@ class FeatureStore:
             partial.replace(path)
         except OSError as error:
             self.is_full = True
-            console.warn(
+            terminal.warn(
                 f"no more features are stored in {self.folder}: {error.strerror or error}. The rest are computed at "
                 "each use, which is slower and gives the same result. See cache.dir and cache.max_gb."
             )

@@ -7,9 +7,9 @@ import huggingface_hub
 import timm
 from torch import Tensor
 
-from frcnn.checkpoint import read_tensor_file
-from frcnn.console import say
 from frcnn.errors import UserError
+from frcnn.runs.checkpoint import read_tensor_file
+from frcnn.terminal import say
 
 _HUB_SECONDS = 6
 _HUB_FILE = "model.safetensors"

@@ -55,7 +55,8 @@ def _run_affine(
     bias: Tensor | None = layer.bias
     if isinstance(layer, nn.Linear):
         return linear(x, weight, bias, residual=residual, relu=relu)
-    assert not isinstance(layer.padding, str) and layer.dilation == (1, 1)
+    assert not isinstance(layer.padding, str)
+    assert layer.dilation == (1, 1)
     convolve = partial(conv2d, x, stride=layer.stride, padding=layer.padding, groups=layer.groups)
     if norm is None:
         return convolve(weight, bias, residual=residual, relu=relu)

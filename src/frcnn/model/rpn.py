@@ -70,7 +70,8 @@ class RPNHead(nn.Module):
 
     def _predictor(self) -> tuple[Tensor, Tensor]:
         """Both output layers as one, which reads the hidden map once."""
-        assert self.cls_logits.bias is not None and self.bbox_pred.bias is not None
+        assert self.cls_logits.bias is not None
+        assert self.bbox_pred.bias is not None
         weight = torch.cat([self.cls_logits.weight, self.bbox_pred.weight])
         return weight, torch.cat([self.cls_logits.bias, self.bbox_pred.bias])
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torchvision.models import detection
 
-from frcnn.checkpoint import model_weights, read_checkpoint, read_tensor_file
-from frcnn.console import say
 from frcnn.errors import UserError
 from frcnn.model.detector import FasterRCNN
+from frcnn.runs.checkpoint import model_weights, read_checkpoint, read_tensor_file
+from frcnn.terminal import say
 
 COCO_WEIGHTS = {
     "resnet50_fpn": detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1,

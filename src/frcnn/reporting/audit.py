@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from frcnn.config.settings import TrainSettings
-from frcnn.data.catalog import Catalog
-from frcnn.data.dataset import Dataset
-from frcnn.data.formats.writers import write_coco
-from frcnn.data.images import read_picture
-from frcnn.data.layout.splits import SPLITS
-from frcnn.data.layout.tree import stem_of
 from frcnn.data.object_sizes import Scaling, input_sides
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.dataset import Dataset
+from frcnn.datasets.formats.writers import write_coco
+from frcnn.datasets.images import read_picture
+from frcnn.datasets.layout.splits import SPLITS
+from frcnn.datasets.layout.tree import stem_of
 from frcnn.errors import UserError
 from frcnn.outputs import OutputFolder
 from frcnn.reporting import pages

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from frcnn.data.catalog import Catalog
-from frcnn.durable import Write
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.comparison import Comparison, Contender, at_best_threshold, better_side, verdict
 from frcnn.evaluation.intervals import SEED_NOISE
 from frcnn.evaluation.metrics import shown, shown_interval
+from frcnn.files import Write
 from frcnn.reporting import pages
 from frcnn.reporting.gallery import COLOURS_BY_NAME, side_by_side
 

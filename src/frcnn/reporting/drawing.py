@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from frcnn import console
+from frcnn import terminal
 
 _PALETTE = (
     *("#2f7ed8", "#ff8c1a", "#1faa59", "#e6194b", "#9a5cd0", "#17becf", "#f5d327", "#f032e6", "#9a6324", "#a6e22e"),
@@ -97,7 +97,7 @@ def _label_place(box: list[float], width: float, height: float, kept_clear: np.n
 
 
 def _one_line(name: str) -> str:
-    text = console.printable(name).replace("\n", " ")
+    text = terminal.printable(name).replace("\n", " ")
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
 
 
@@ -123,7 +123,7 @@ def _font_file(text: str) -> str:
     for file in _installed_fonts():
         if _has_letters(file, text + "0."):
             return file
-    console.warn(f"no installed font has all the letters of '{text}'. Install one, such as Noto Sans, to draw them.")
+    terminal.warn(f"no installed font has all the letters of '{text}'. Install one, such as Noto Sans, to draw them.")
     return shipped
 
 

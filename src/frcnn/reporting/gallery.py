@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from frcnn.data.images import read_picture
+from frcnn.datasets.images import read_picture
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import Analysis, Verdict
 from frcnn.reporting import pages

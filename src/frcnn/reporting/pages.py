@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from frcnn import console
-from frcnn.durable import Write, write_file
+from frcnn import terminal
+from frcnn.files import Write, write_file
 
 _PICTURE_BYTES = 200_000  # a grainy picture gives up quality for this, so that a page stays small
 _TEMPLATES = jinja2.Environment(
@@ -21,7 +21,7 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
-    finalize=lambda value: console.printable(value) if isinstance(value, str) and type(value) is not Markup else value,
+    finalize=lambda value: terminal.printable(value) if isinstance(value, str) and type(value) is not Markup else value,
 )
 
 

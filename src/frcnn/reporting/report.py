@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from frcnn.data.catalog import Catalog
-from frcnn.durable import Write, write_file
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, Verdict, analyse
 from frcnn.evaluation.intervals import SEED_NOISE
 from frcnn.evaluation.metrics import Metrics, hint, shown, undetected_classes, wanted_lines
 from frcnn.evaluation.results import Results
 from frcnn.evaluation.thresholds import by_label
+from frcnn.files import Write, write_file
 from frcnn.reporting import charts, pages
 from frcnn.reporting.gallery import COLOURS_BY_NAME, VERDICT_COLOURS, worst_images
 

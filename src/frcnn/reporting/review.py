@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from frcnn.data.catalog import Catalog
-from frcnn.data.images import read_picture
-from frcnn.durable import Write
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.images import read_picture
 from frcnn.errors import UserError
 from frcnn.evaluation.suspects import Kind, Suspect
+from frcnn.files import Write
 from frcnn.reporting import pages
 from frcnn.reporting.drawing import draw_boxes
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.code import TARGET, entries, is_object
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.job import Job
@@ -65,12 +65,12 @@ def untrusted_code(job: Job[TrainSettings], config: Config, checkpoint: Path) ->
         override = shell.join(shell.override(key, saved))
         if vouches_for(checkpoint, key, saved):
             if TARGET in override:
-                console.say(f"From the run's config.yaml: {override}")
+                terminal.say(f"From the run's config.yaml: {override}")
             continue
         cause = f"{shell.short_path(checkpoint)} names code in {key}, and a checkpoint's word is not enough to run any."
         if is_identity(key):
             raise UserError(f"{cause}\nThe run needs it. If you trust it, add {override}")
-        console.warn(f"{cause} The run goes on without it; if you trust it, add {override}")
+        terminal.warn(f"{cause} The run goes on without it; if you trust it, add {override}")
         instead[key] = given
     return instead
 
@@ -92,7 +92,7 @@ def check_data(facts: Config, classes: tuple[str, ...], fingerprints: dict[str, 
     if changed := [
         split for split, fingerprint in fingerprints.items() if saved.get(split, fingerprint) != fingerprint
     ]:
-        console.warn(
+        terminal.warn(
             f"the labels or file names of {' and '.join(changed)} have changed since the checkpoint was saved."
         )
 

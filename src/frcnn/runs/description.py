@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from frcnn import console, shell
-from frcnn.checkpoint import read_outline
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import FindsRun
+from frcnn.runs.checkpoint import read_outline
 from frcnn.runs.finding import find_checkpoint, shown
 from frcnn.runs.listing import SavedRun, data_place, saved_runs
 
@@ -30,7 +30,7 @@ def announce(file: Path, settings: FindsRun) -> None:
     if not isinstance(facts, dict) or not isinstance(facts.get("classes"), list):
         return  # an .onnx file; or a damaged one, which loading explains
     name, step = shell.short_path(file), outline.get("global_step", 0)
-    console.say(f"Model: {name}\n  {_origin(facts, step)}\n  {_classes(facts['classes'])}\n  {_score(facts, step)}")
+    terminal.say(f"Model: {name}\n  {_origin(facts, step)}\n  {_classes(facts['classes'])}\n  {_score(facts, step)}")
 
     is_untrained = _is_untrained(facts, step)
     is_scored = bool(_latest_validation(facts))
@@ -44,7 +44,7 @@ def announce(file: Path, settings: FindsRun) -> None:
     elif is_untrained:
         warnings.append("`frcnn runs` lists the runs with their scores.")
     if warnings:
-        console.warn(" ".join(warnings))
+        terminal.warn(" ".join(warnings))
 
 
 def about(facts: Config, step: int) -> dict[str, str]:
@@ -63,12 +63,12 @@ def _origin(facts: Config, step: int) -> str:
     if "data_fingerprint" not in facts:
         return f"{model}, not trained by frcnn"
     place = data_place(facts.get("config") or {})
-    return f"{model}, trained for {console.plural(step, 'step')} on {shell.short_path(place) if place else 'the demo'}"
+    return f"{model}, trained for {terminal.plural(step, 'step')} on {shell.short_path(place) if place else 'the demo'}"
 
 
 def _classes(classes: list[str]) -> str:
     more = f" and {len(classes) - _CLASSES_NAMED:,} more" * (len(classes) > _CLASSES_NAMED)
-    return f"{console.plural(len(classes), 'class')}: {', '.join(map(str, classes[:_CLASSES_NAMED]))}{more}"
+    return f"{terminal.plural(len(classes), 'class')}: {', '.join(map(str, classes[:_CLASSES_NAMED]))}{more}"
 
 
 def _latest_validation(facts: Config) -> Config:

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from frcnn import console, shell
-from frcnn.checkpoint import BEST, LAST, PREVIOUS, peek, read_newest
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, updated
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, flatten
 from frcnn.config.settings import FindsRun, TrainSettings
 from frcnn.config.upgrade import upgraded
-from frcnn.durable import newest
 from frcnn.errors import UserError
+from frcnn.files import newest
 from frcnn.runs import identity
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek, read_newest
 from frcnn.runs.identity import Difference
 
 FOLDS = "review-folds"  # the runs in it saw only a part of the data, so `best` and `last` never mean them
@@ -49,7 +49,7 @@ def search(runs_dir: Path, wanted: Config | Job[TrainSettings]) -> Search:
             return Search(found=run_dir)
         requested = _peek_at_request(run_dir)
         if requested is None:
-            console.warn(f"{shell.short_path(run_dir)} is passed over: none of its checkpoints can be read.")
+            terminal.warn(f"{shell.short_path(run_dir)} is passed over: none of its checkpoints can be read.")
             continue
         differences = _differences(requested, wanted)
         if not differences:
@@ -134,7 +134,7 @@ def best_of(run_dir: Path) -> Path:
 def read_last(run_dir: Path) -> tuple[Path, dict[str, Any]]:
     file = newest_save(run_dir) or last_of(run_dir)
     if file.is_file() and not last_of(run_dir).is_file():
-        console.warn(f"{last_of(run_dir)} is missing; falling back to {file.name}.")
+        terminal.warn(f"{last_of(run_dir)} is missing; falling back to {file.name}.")
     return read_newest(file)
 
 

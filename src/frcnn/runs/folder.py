@@ -14,13 +14,13 @@ from typing import BinaryIO
 
 import yaml
 
-from frcnn import console, shell
-from frcnn.checkpoint import BEST, LAST, PREVIOUS, peek
+from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
 from frcnn.config.settings import TrainSettings
-from frcnn.durable import beside_if_locked, write_file
 from frcnn.errors import UserError
+from frcnn.files import beside_if_locked, write_file
 from frcnn.outputs import Guard
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek
 from frcnn.signatures import head, is_metrics, is_page, starts_with
 
 _LOCK = ".lock"
@@ -158,7 +158,7 @@ def locked(run_dir: Path, *, overwrite: bool = False) -> Iterator[None]:
                 "Wait for it or stop it; or leave out ckpt_path and run_dir to start a new run."
             ) from None
         except OSError as error:
-            console.warn(f"{run_dir} cannot be locked ({error.strerror}): see that no other process trains in it.")
+            terminal.warn(f"{run_dir} cannot be locked ({error.strerror}): see that no other process trains in it.")
         file.truncate(0)
         file.write(str(os.getpid()).encode())
         _held.append(status := os.fstat(file.fileno()))
@@ -211,13 +211,13 @@ class Transcript(logging.Handler):
         self._unwritten = bytearray()
 
     def __enter__(self) -> "Transcript":
-        console.log.addHandler(self)
+        terminal.log.addHandler(self)
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, trace: object) -> None:
         if isinstance(failure, Exception):
-            console.log.error("error: %s", console.printable(str(failure)))
-        console.log.removeHandler(self)
+            terminal.log.error("error: %s", terminal.printable(str(failure)))
+        terminal.log.removeHandler(self)
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()

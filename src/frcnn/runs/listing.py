@@ -14,17 +14,17 @@ from typing import Any
 
 import yaml
 
-from frcnn import console, shell
-from frcnn.checkpoint import BEST, LAST, PREVIOUS, read_outline
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, flatten, kind_of
 from frcnn.config.released import chosen_keys
 from frcnn.config.section import Kind
 from frcnn.config.settings import RunsSettings
-from frcnn.durable import newest
 from frcnn.errors import UserError
+from frcnn.files import newest
 from frcnn.outputs import OutputFolder, output_file
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, read_outline
 from frcnn.runs.finding import last_of, newest_save, runs_below, search
 from frcnn.runs.folder import has_config, is_in_use
 from frcnn.signatures import json_object
@@ -105,15 +105,15 @@ def list_runs(job: Job[RunsSettings]) -> list[Row]:
         )
     rows = ranked_rows(saved_runs(runs_dir))
     if rows:
-        console.say(f"{table(rows)}\n\n* has the best validation score on its data.")
+        terminal.say(f"{table(rows)}\n\n* has the best validation score on its data.")
     else:
-        console.say(f"There is no run under {runs_dir.absolute()}. `frcnn train` starts one.")
+        terminal.say(f"There is no run under {runs_dir.absolute()}. `frcnn train` starts one.")
     if newest := search(runs_dir, {}).found:
-        console.say(f"ckpt_path=best and ckpt_path=last mean the newest run, {shell.short_path(newest)}.")
+        terminal.say(f"ckpt_path=best and ckpt_path=last mean the newest run, {shell.short_path(newest)}.")
     if settings.out is not None:
         file = output_file(settings.out, Path("runs.csv"))
         OutputFolder(file.parent, overwrite=settings.overwrite).write(file, as_csv(rows))
-        console.say(f"Wrote {shell.short_path(file)}")
+        terminal.say(f"Wrote {shell.short_path(file)}")
     return rows
 
 
@@ -211,7 +211,7 @@ def _size(folder: Path) -> int:
 def table(rows: Sequence[Row]) -> str:
     columns = [column for column in _columns(rows) if column != "best"]
     header = [{"seconds": "time", "bytes": "size"}.get(column, column) for column in columns]
-    lines = console.table(header, [[_cell(column, row.get(column)) for column in columns] for row in rows]).split("\n")
+    lines = terminal.table(header, [[_cell(column, row.get(column)) for column in columns] for row in rows]).split("\n")
     marks = [" ", *("*" if row.get("best") else " " for row in rows)]
     return "\n".join(f"{mark} {line}" for mark, line in zip(marks, lines, strict=True))
 

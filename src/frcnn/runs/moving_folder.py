@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from frcnn import console, shell
-from frcnn.durable import explained_write
+from frcnn import shell, terminal
+from frcnn.files import explained_write
 from frcnn.runs.folder import create_folder
 
 
@@ -36,9 +36,9 @@ class MovingFolder:
                     self._path = create_folder(self._path.parent, self._path.name)
                 self._path.mkdir(parents=True, exist_ok=True)
             self._hold()
-            console.warn(f"the run's folder is gone, with its earlier saves. Saving in {shell.short_path(self._path)}.")
+            terminal.warn(f"the run's folder is gone, with its checkpoints. Saving in {shell.short_path(self._path)}.")
         elif self._path != self._announced:
-            console.say(f"The run's folder is now {shell.short_path(self._path)}.")
+            terminal.say(f"The run's folder is now {shell.short_path(self._path)}.")
         self._announced = self._path
         return self._path
 

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from frcnn import console, shell
-from frcnn.checkpoint import LAST, Checkpoint, read_checkpoint
+from frcnn import shell, terminal
 from frcnn.config.dotted import lookup, updated
 from frcnn.config.job import Job
 from frcnn.config.keys import LENGTH_KEYS
@@ -11,6 +10,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.runs import finding
 from frcnn.runs.changes import overrides_on_resume, refuse_fixed, untrusted_code
+from frcnn.runs.checkpoint import LAST, Checkpoint, read_checkpoint
 from frcnn.runs.description import announce
 from frcnn.runs.folder import refuse_if_occupied
 from frcnn.runs.identity import deciding, differences
@@ -60,7 +60,7 @@ def _saved_run(job: Job[TrainSettings]) -> Path | None:
     if result.nearest is not None and job.swept is None:
         has = " ".join(finding.shown(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])
         has += " ..." * (len(result.differences) > _KEYS_SHOWN)
-        console.say(
+        terminal.say(
             f"No saved run is this command's, so a new one starts. The nearest, {shell.short_path(result.nearest)}, "
             f"has {has}"
         )

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from frcnn import console
-from frcnn.checkpoint import read_checkpoint
-from frcnn.data.catalog import Catalog
-from frcnn.durable import beside_if_locked, replacing
+from frcnn import terminal
+from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, completed
 from frcnn.evaluation.results import Results
+from frcnn.files import beside_if_locked, replacing
+from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.training.history import Entry
 
 
@@ -61,11 +61,11 @@ def read_best(path: Path, catalog: Catalog) -> Best | None:
     try:
         checkpoint = read_checkpoint(path)
     except UserError:
-        console.warn(f"{path} is damaged; the next validation replaces it.")
+        terminal.warn(f"{path} is damaged; the next validation replaces it.")
         return None
     stored = checkpoint.get("validation", {})
     if stored.get("fingerprint") != catalog.fingerprint():
-        console.warn(f"{path} was scored on other validation images or labels; the next validation replaces it.")
+        terminal.warn(f"{path} was scored on other validation images or labels; the next validation replaces it.")
         return None
     results = Results(**{name: column.numpy() for name, column in stored["results"].items()})
     return Best(checkpoint["frcnn"]["history"][-1], stored["metrics"], results)

@@ -3,15 +3,15 @@
 import json
 from typing import Any
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
 from frcnn.config.job import Job
 from frcnn.config.settings import CheckSettings, Data, TrainSettings
 from frcnn.config.upgrade import with_added_keys
-from frcnn.data.conversion import Conversion
-from frcnn.data.dataset import audit_dataset
-from frcnn.data.findings import ERROR, Kind
 from frcnn.data.object_sizes import cap_misfits, size_misfits
+from frcnn.datasets.conversion import Conversion
+from frcnn.datasets.dataset import audit_dataset
+from frcnn.datasets.findings import ERROR, Kind
 from frcnn.outputs import output_folder
 from frcnn.reporting.audit import write_audit
 from frcnn.training.derive import derive_settings, describe_tiles
@@ -38,22 +38,22 @@ def check(job: Job[CheckSettings]) -> dict[str, Any]:
             dataset.findings.add(Kind.POOR_FIT, "", str(misfit))
             remedies |= misfit.remedy
 
-    console.say(dataset.overview())
+    terminal.say(dataset.overview())
     for group in dataset.findings.groups():
         if group.level != ERROR:
-            console.say(dataset.explain(group, _FILES_SHOWN), style="yellow" if group.level == "warning" else None)
+            terminal.say(dataset.explain(group, _FILES_SHOWN), style="yellow" if group.level == "warning" else None)
     if train is not None and derived is not None and derived.data.tile is not None:
-        console.say(describe_tiles(derived, train))
+        terminal.say(describe_tiles(derived, train))
     write_audit(dataset, out, derived)
-    console.say(f"Report: {report} (every finding is also in {summary})")
+    terminal.say(f"Report: {report} (every finding is also in {summary})")
     if dataset.errors():
         raise dataset.refusal(_FILES_SHOWN)
     if conversion is not None:
-        console.say(conversion.write(dataset))
+        terminal.say(conversion.write(dataset))
     if train is not None:
         keys = {key: lookup(settings.plain, key) for key in job.typed if key.startswith(("data.", "model."))}
         groups = {group: job.choices[group] for group in ("data", "model") if group in job.typed}
-        console.say(f"Training can go ahead:\n  {shell.command('train', **groups, **keys | remedies)}", style="green")
+        terminal.say(f"Training can go ahead:\n  {shell.command('train', **groups, **keys | remedies)}", style="green")
     return json.loads(summary.read_bytes())
 
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from frcnn import console, shell
-from frcnn.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file
+from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
 from frcnn.config.settings import TrainSettings
-from frcnn.data.catalog import Catalog
 from frcnn.data.object_sizes import Scaling, by_class, cap_misfits, input_sides, object_sides, size_misfits
 from frcnn.data.tiles import Crops, check_tile_count, tile_count
+from frcnn.datasets.catalog import Catalog
 from frcnn.model.bodies import OwnBody
+from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file
 
 _SMALL_OBJECT = 26  # pixels that the smallest objects should measure in the input
 _USUAL_SHORT_SIDE, _LARGEST_SHORT_SIDE = 224, 448
@@ -42,12 +42,12 @@ def with_derived(
     if not speaks:
         return settings
     if shown := [shell.override(*setting) for setting in derived.items() if setting not in _UNREMARKABLE]:
-        console.say("Derived from the labels: " + " ".join(shown))
+        terminal.say("Derived from the labels: " + " ".join(shown))
     if settings.data.tile is not None:
-        console.say(describe_tiles(settings, train))
+        terminal.say(describe_tiles(settings, train))
     model = settings.model
     for misfit in size_misfits(train, model.plain, settings.data.tile) + cap_misfits(train, model.max_detections):
-        console.warn(str(misfit))
+        terminal.warn(str(misfit))
     return settings
 
 
@@ -60,7 +60,7 @@ def describe_tiles(settings: TrainSettings, train: Catalog) -> str:
     return (
         f"Training on tiles of {tile} px, resized to {size}, where the smallest class measures about {small:.0f} px. "
         f"An epoch has {crops:,} crops, {crops / len(train):.1f} for each picture. Validation and prediction search a "
-        f"picture of {width}×{height} in {console.plural(tiles, 'tile')} and once whole, so they take about "
+        f"picture of {width}×{height} in {terminal.plural(tiles, 'tile')} and once whole, so they take about "
         f"{tiles + 1} times as long as without. data.tile=null trains on whole pictures."
     )
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config
-from frcnn.data.dataset import Dataset, open_dataset
-from frcnn.data.provenance import unpacked
+from frcnn.datasets.dataset import Dataset, open_dataset
+from frcnn.datasets.provenance import unpacked
 from frcnn.errors import UserError
 from frcnn.runs.finding import followed, peek_at_facts
 from frcnn.runs.plan import Plan
@@ -28,7 +28,7 @@ def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:
     # A picture that is in both of today's splits has had its warning as a leak.
     exposed = np.flatnonzero(np.isin(keys, np.array(seen, keys.dtype)) & ~np.isin(keys, dataset.pictures["train"]))
     if len(exposed):
-        console.warn(
+        terminal.warn(
             f"{shell.short_path(file)} was trained on {len(exposed):,} of the {len(val):,} validation images, such as "
             f"{val.path(exposed[0]).name}, so the scores will be too good. Name images that it never saw in data.val."
         )

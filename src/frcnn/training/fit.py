@@ -7,9 +7,9 @@ from contextlib import nullcontext
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.data.datamodule import DetectionDataModule
-from frcnn.data.dataset import Dataset
+from frcnn.datasets.dataset import Dataset
 from frcnn.errors import Interrupted, Stopped
 from frcnn.hardware.cluster import lightning_environment
 from frcnn.hardware.devices import devices_of
@@ -87,7 +87,7 @@ def _callbacks(
     if trainer.budget is not None and trainer.max_steps is None:
         callbacks.append(Budget(module, folder, throughput, started=plan.started))
     if is_first:
-        bar = console.terminal.is_interactive and trainer.enable_progress_bar and not parts.has_progress_bar
+        bar = terminal.console.is_interactive and trainer.enable_progress_bar and not parts.has_progress_bar
         callbacks += [Progress(module, throughput, bar=bar), Tracking(module, throughput)]
     return callbacks
 
@@ -103,4 +103,4 @@ def _say_stopped(stop: Stopped, module: DetectorModule, folder: MovingFolder) ->
     cause = "trainer.max_time" if stop.signal is None else signal.Signals(stop.signal).name
     where = f"Stopped by {cause} at epoch {module.data.batches.cursor.epoch + 1}, step {module.global_step}"
     is_saved = stop.saved and module.settings.trainer.enable_checkpointing
-    console.say(f"{where}, and saved. To resume:\n  {resume_command(folder.path)}" if is_saved else f"{where}.")
+    terminal.say(f"{where}, and saved. To resume:\n  {resume_command(folder.path)}" if is_saved else f"{where}.")

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.composing import composed
 from frcnn.config.dotted import Config, within
 from frcnn.config.job import Job
 from frcnn.config.keys import LENGTH_KEYS, flatten, is_identity
 from frcnn.config.settings import Data, ReviewSettings, RunsModel, TrainSettings
-from frcnn.data.catalog import Catalog
-from frcnn.data.formats.writers import write_coco
-from frcnn.data.holdout import deal_folds
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.formats.writers import write_coco
+from frcnn.datasets.holdout import deal_folds
 from frcnn.errors import UserError
 from frcnn.evaluation.results import Results, joined
 from frcnn.evaluation.results_file import read_results, write_results
@@ -55,18 +55,18 @@ def cross_validate(
     for fold in range(count):
         held = np.flatnonzero(folds == fold)
         unseen, file = catalog.select(held), out.path / f"{fold + 1}.detections.json"
-        title = f"\nFold {fold + 1} of {count}, with {console.plural(len(held), 'picture')} held out"
+        title = f"\nFold {fold + 1} of {count}, with {terminal.plural(len(held), 'picture')} held out"
         if out.wrote(file):
-            console.say(f"{title}: finished earlier.")
+            terminal.say(f"{title}: finished earlier.")
         else:
-            console.say(title, style="bold")
+            terminal.say(title, style="bold")
             out.claim(file)
             splits = {"train": catalog.select(np.flatnonzero(folds != fold)), "val": unseen}
             checkpoint = _train_fold(training, parts, splits, out, str(fold + 1))
             write_results(file, unseen, _detect(job, checkpoint, parts.backbone, unseen), write=out.write)
         results = read_results(file, unseen)
         found.append(replace(results, images=held[results.images]))
-    console.say(f"\nThe folds are in {shell.short_path(out.path)}. The same command uses them again.")
+    terminal.say(f"\nThe folds are in {shell.short_path(out.path)}. The same command uses them again.")
     return joined(found)
 
 

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.code import entries, instantiate, is_code
 from frcnn.config.dotted import Config, within
 from frcnn.config.keys import flatten
@@ -174,7 +174,7 @@ def _mlflow_run(logger: MLFlowLogger, earlier: str | None) -> Iterator[str | Non
             logger._mlflow_client.update_run(earlier, status="RUNNING")
             logger._run_id = earlier
         except MlflowException as error:
-            console.warn(f"the run cannot go on in MLflow's run {earlier}, so a new one begins: {first_line(error)}")
+            terminal.warn(f"the run cannot go on in MLflow's run {earlier}, so a new one begins: {first_line(error)}")
     try:
         yield logger.run_id
     except Stopped:
@@ -202,7 +202,7 @@ def _writer_thread_kept_quiet() -> Iterator[None]:
 def log_settings(loggers: Sequence[Logger], settings: TrainSettings) -> None:
     # Some loggers save these through OmegaConf, which reads `${` as syntax.
     values = {
-        key: value if isinstance(value, int | float) else shell.uninterpolated(console.printable(str(value)))
+        key: value if isinstance(value, int | float) else shell.uninterpolated(terminal.printable(str(value)))
         for key, value in flatten(settings.plain).items()
         if within(key, *_LOGGED_SECTIONS)
     }
@@ -224,4 +224,4 @@ def class_tag(logger: Logger, name: str, number: int) -> str:
     """MLflow takes few characters in a name, so there a class may go by its number."""
     if isinstance(logger, MLFlowLogger) and not re.fullmatch(r"\w[\w -]{0,99}", name, re.ASCII):
         return f"class {number}"
-    return console.printable(name)
+    return terminal.printable(name)

@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from frcnn.checkpoint import FORMAT_VERSION, Checkpoint, as_checkpoint, read_checkpoint
 from frcnn.config.dotted import Config, within
 from frcnn.config.settings import TrainSettings
-from frcnn.data.catalog import Catalog
 from frcnn.data.datamodule import DetectionDataModule
 from frcnn.data.loader import Batch
-from frcnn.data.provenance import packed
 from frcnn.data.sampler import Cursor, TrainBatches
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.provenance import packed
 from frcnn.errors import UserError
 from frcnn.hardware import ranks
 from frcnn.inference.building import build_model, build_resize, copied
@@ -35,6 +34,7 @@ from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
 from frcnn.model.structures import Detections, Piece
 from frcnn.model.weights import load_detector_weights
+from frcnn.runs.checkpoint import FORMAT_VERSION, Checkpoint, as_checkpoint, read_checkpoint
 from frcnn.runs.identity import without_notes
 from frcnn.training import standalone, state
 from frcnn.training.derive import with_derived

@@ -3,14 +3,14 @@
 import sys
 from dataclasses import replace
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, updated
 from frcnn.config.settings import Trainer, TrainSettings
-from frcnn.console import plural
 from frcnn.errors import UserError
 from frcnn.hardware.cluster import Cluster
 from frcnn.hardware.devices import check_own_device, checked_devices, choose_accelerator, devices_of, gpu_count
 from frcnn.runs.plan import Plan
+from frcnn.terminal import plural
 
 
 def carried_over(plan: Plan, typed: Config, cluster: Cluster | None) -> Plan:
@@ -30,7 +30,7 @@ def carried_over(plan: Plan, typed: Config, cluster: Cluster | None) -> Plan:
         key: value for key, value in defaults.items() if key not in typed and lookup(plan.settings.plain, key) != value
     }
     for key, value in defaults.items():
-        console.say(f"Using {key}={value} here; the run had {shell.override(key, lookup(plan.settings.plain, key))}.")
+        terminal.say(f"Using {key}={value} here; the run had {shell.override(key, lookup(plan.settings.plain, key))}.")
     return replace(plan, settings=plan.settings.updated(defaults), requested=updated(plan.requested, defaults))
 
 
@@ -70,7 +70,7 @@ def _as_launched(trainer: Trainer, typed: Config, cluster: Cluster) -> Config:
                 f"Use trainer.{key}={count}, or leave it out."
             )
     if why:
-        console.say(f"trainer.accelerator=auto chose {why}.")
+        terminal.say(f"trainer.accelerator=auto chose {why}.")
     return launched | {"devices": devices, "accelerator": accelerator}
 
 

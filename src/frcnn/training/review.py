@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.composing import composed
 from frcnn.config.dotted import Config, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import flatten
 from frcnn.config.settings import ReviewSettings, ScoresSplit
-from frcnn.data.catalog import Catalog, join
-from frcnn.data.conversion import Conversion
-from frcnn.data.dataset import Dataset, audit_dataset, open_dataset
+from frcnn.datasets.catalog import Catalog, join
+from frcnn.datasets.conversion import Conversion
+from frcnn.datasets.dataset import Dataset, audit_dataset, open_dataset
 from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, completed, score, shown_interval
 from frcnn.evaluation.suspects import Kind, Suspect, corrected, find_suspects
@@ -55,7 +55,7 @@ def review(job: Job[ReviewSettings], parts: Parts) -> Review:
     catalog, warnings = split.catalog, []
     if candidate is None:
         if job.notice:
-            console.say(job.notice)
+            terminal.say(job.notice)
         parent = Path(settings.runs_dir) if settings.out is None else out.path
         results = cross_validate(job, parts, catalog, split.dataset.pictures[split.name], parent)
         about = {"Models": f"{settings.folds} of {settings.model.name}, each judging the pictures that it never saw"}
@@ -85,12 +85,12 @@ def review(job: Job[ReviewSettings], parts: Parts) -> Review:
         warnings=warnings,
         write=out.write,
     )
-    console.say("\n".join([*(f"{name}: {text}" for name, text in scored.items()), _summary(suspects, catalog)]))
+    terminal.say("\n".join([*(f"{name}: {text}" for name, text in scored.items()), _summary(suspects, catalog)]))
     for warning in warnings:
-        console.warn(warning)
+        terminal.warn(warning)
     if conversion:
         _write_corrected(conversion, whole, applied, out)
-    console.say(f"Wrote {', '.join(written[:-1])} and {written[-1]} in {shell.short_path(out.path)}")
+    terminal.say(f"Wrote {', '.join(written[:-1])} and {written[-1]} in {shell.short_path(out.path)}")
     return Review(out.path, lines, metrics)
 
 
@@ -125,12 +125,12 @@ def _as_eval(job: Job[ReviewSettings]) -> Job[ScoresSplit]:
 def _open_for_folds(job: Job[ReviewSettings]) -> Split:
     name, data = job.settings.split or "train", job.settings.data.plain
     dataset = open_dataset(data, splits=("train", "val") if name == "train" else (name,))
-    console.say(dataset.describe())
+    terminal.say(dataset.describe())
     if name == "train" and not dataset.origins["val"]:  # what training holds out are training labels too
         splits = {name: join([dataset.splits["train"], dataset.splits["val"]])}
         pictures = {name: np.concatenate([dataset.pictures["train"], dataset.pictures["val"]])}
         dataset = replace(dataset, splits=splits, pictures=pictures)
-        console.say(f"The folds take all {len(splits[name]):,} pictures, with those that training would hold out.")
+        terminal.say(f"The folds take all {len(splits[name]):,} pictures, with those that training would hold out.")
     return Split(name, dataset, data)
 
 
@@ -143,10 +143,10 @@ def _whole_dataset(data: Config) -> Dataset:
 
 def _write_corrected(conversion: Conversion, whole: Dataset, applied: Sequence[Suspect], out: OutputFolder) -> None:
     splits = {name: corrected(catalog, applied) for name, catalog in whole.splits.items()}
-    console.say(conversion.write(replace(whole, splits=splits)))
+    terminal.say(conversion.write(replace(whole, splits=splits)))
     lines = (each.as_json() | {"copy": str(conversion.copies[each.source])} for each in applied)
     out.write(out.path / "applied.jsonl", _as_lines(lines))
-    console.say(f"It has the first {console.plural(len(applied), 'suggestion')} applied, which applied.jsonl lists.")
+    terminal.say(f"It has the first {terminal.plural(len(applied), 'suggestion')} applied, which applied.jsonl lists.")
 
 
 def _as_lines(entries: Iterable[dict[str, Any]]) -> bytes:
@@ -154,7 +154,7 @@ def _as_lines(entries: Iterable[dict[str, Any]]) -> bytes:
 
 
 def _summary(suspects: Sequence[Suspect], catalog: Catalog) -> str:
-    among = f"{console.plural(len(catalog.boxes), 'label')} in {console.plural(len(catalog), 'picture')}"
+    among = f"{terminal.plural(len(catalog.boxes), 'label')} in {terminal.plural(len(catalog), 'picture')}"
     if not suspects:
         return f"The model agrees with all {among}."
     counts = Counter(suspect.kind for suspect in suspects)
@@ -163,5 +163,5 @@ def _summary(suspects: Sequence[Suspect], catalog: Catalog) -> str:
         [each.source.name, each.kind, f"{each.score:.2f}", each.label or "-", each.suggestion or "-"]
         for each in suspects[:_SUSPECTS_SAID]
     ]
-    table = console.table(["picture", "kind", "score", "label", "suggestion"], rows)
-    return f"{console.plural(len(suspects), 'suspect')} beside {among}: {kinds}. The first are\n{table}"
+    table = terminal.table(["picture", "kind", "score", "label", "suggestion"], rows)
+    return f"{terminal.plural(len(suspects), 'suspect')} beside {among}: {kinds}. The first are\n{table}"

@@ -16,10 +16,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from frcnn.checkpoint import WEIGHTS_PREFIX, Checkpoint, model_weights
 from frcnn.config.dotted import within
 from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.errors import UserError
+from frcnn.runs.checkpoint import WEIGHTS_PREFIX, Checkpoint, model_weights
 
 _TRAINING_WEIGHTS, _ADDED_WEIGHTS = "current_model_state", "added_state"
 

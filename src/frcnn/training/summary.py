@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import nn
 
-from frcnn import console, shell
-from frcnn.checkpoint import BEST, LAST
+from frcnn import shell, terminal
 from frcnn.config.settings import TrainSettings
-from frcnn.data.dataset import Dataset
-from frcnn.durable import newest
+from frcnn.datasets.dataset import Dataset
 from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, summary
+from frcnn.files import newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
+from frcnn.runs.checkpoint import BEST, LAST
 from frcnn.runs.finding import last_of, peek_at_facts
 from frcnn.runs.plan import Saved, resume_command
 from frcnn.signatures import is_metrics
@@ -61,7 +61,7 @@ def close_run(
 ) -> Run:
     run = Run.read(folder, None, backbone)
     if run.last is None:
-        console.say(f"Done. This run was not asked to save a checkpoint; its log is in {shell.short_path(folder)}.")
+        terminal.say(f"Done. This run was not asked to save a checkpoint; its log is in {shell.short_path(folder)}.")
     elif run.state == "finished":
         _say_scores(run)
         if suggest:
@@ -72,12 +72,12 @@ def close_run(
 def close_finished(saved: Saved, backbone: nn.Module | None) -> Run:
     run = Run.read(saved.folder, "finished earlier", backbone)
     name = run.folder if saved.is_own else saved.file
-    console.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.step}.")
+    terminal.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.step}.")
     if run.best:
-        console.say(_headline(_best(run.folder)))
+        terminal.say(_headline(_best(run.folder)))
     longer = {"trainer.max_epochs": 2 * max(1, saved.epoch)}
     command = resume_command(name, **longer) if saved.is_own else shell.command("train", ckpt_path=name, **longer)
-    console.say(f"Nothing was changed. To train it for longer:\n  {command}")
+    terminal.say(f"Nothing was changed. To train it for longer:\n  {command}")
     return run
 
 
@@ -94,13 +94,13 @@ def _headline(best: Entry) -> str:
 
 def _say_scores(run: Run) -> None:
     if run.best and "per_class" in run.metrics:
-        console.say("\n" + summary(run.metrics))
-        console.say("\nFinished. " + _headline(_best(run.folder)), style="bold")
+        terminal.say("\n" + summary(run.metrics))
+        terminal.say("\nFinished. " + _headline(_best(run.folder)), style="bold")
     else:
-        console.say("\nFinished without validation, so there are no scores and no best.ckpt.", style="bold")
-    console.say(f"Run folder: {shell.short_path(run.folder)}")
+        terminal.say("\nFinished without validation, so there are no scores and no best.ckpt.", style="bold")
+    terminal.say(f"Run folder: {shell.short_path(run.folder)}")
     if (report := newest(run.folder / "report.html")).is_file():
-        console.say(f"Report: {shell.short_path(report)}")
+        terminal.say(f"Report: {shell.short_path(report)}")
 
 
 def _suggest(run: Run, settings: TrainSettings, dataset: Dataset) -> None:
@@ -114,6 +114,6 @@ def _suggest(run: Run, settings: TrainSettings, dataset: Dataset) -> None:
     if (run.folder / "tensorboard").is_dir():
         tensorboard = shell.program("tensorboard", module="tensorboard.main")
         commands.append(shell.join(*tensorboard, "--logdir", shell.short_path(run.folder)))
-    console.say("\nTry next:\n" + "\n".join(f"  {command}" for command in commands))
+    terminal.say("\nTry next:\n" + "\n".join(f"  {command}" for command in commands))
     if settings.data.root is None and settings.data.train is None:
-        console.say(f"That was the demo. For your own pictures, add data.root=FOLDER to `{shell.command('train')}`.")
+        terminal.say(f"That was the demo. For your own pictures, add data.root=FOLDER to `{shell.command('train')}`.")

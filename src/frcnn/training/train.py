@@ -7,13 +7,13 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from frcnn import console, shell
+from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.durations import seconds
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import TrainSettings
-from frcnn.data.dataset import Dataset, open_dataset
+from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.errors import UserError
 from frcnn.hardware.cluster import Cluster, detect_cluster, idle_tasks
 from frcnn.hardware.devices import check_own_device, checked_devices, devices_of
@@ -88,18 +88,18 @@ def _prepare(
     parts = parts.completed(settings)
 
     dataset = _open_data(plan)
-    console.say(dataset.describe())
+    terminal.say(dataset.describe())
     dataset = with_exposure(dataset, plan)
     settings = with_derived(settings, dataset.splits["train"], parts.backbone)
     if settings.trainer.budget is not None and settings.optim.schedule == "cosine":
-        console.say("With trainer.budget the schedule is optim.schedule=trapezoid: a cosine needs the length at once.")
+        terminal.say("With trainer.budget the schedule is optim.schedule=trapezoid: a cosine needs the length at once.")
         settings = settings.updated({"optim.schedule": "trapezoid"})
     check_validation(spelled_out(settings), dataset)
 
     run_dir = _lock_folder(plan, dataset, held)
     settings = without_notes(settings).updated({"run_dir": str(run_dir.absolute())})
     folder.take_over(run_dir, settings)
-    console.say(f"Run folder: {shell.short_path(run_dir)}")
+    terminal.say(f"Run folder: {shell.short_path(run_dir)}")
     return replace(plan, settings=settings), dataset, parts
 
 
@@ -126,7 +126,7 @@ def _fit_launched(plan: Plan, dataset: Dataset, parts: Parts, rank: int) -> None
 
 def _follow(meeting: Meeting, parts: Parts) -> Run:
     """What the other ranks of torchrun or srun do."""
-    console.terminal.quiet = True
+    terminal.console.quiet = True
     cluster, message = meeting.cluster, meeting.receive()
     is_finished, plan = message.pop("is_finished"), Plan.from_message(message)
     if plan.saved is not None and is_finished:
@@ -144,7 +144,7 @@ def _follow(meeting: Meeting, parts: Parts) -> Run:
 
 def _say_idle_tasks() -> None:
     if idle := idle_tasks():
-        console.say(
+        terminal.say(
             f"Only this task of srun's {idle + 1} has the shell, so it trains without the others. "
             "trainer.devices=N uses several devices; for one rank a task, start the command with `srun --overlap`."
         )
@@ -158,7 +158,7 @@ def _inputs(settings: TrainSettings, dataset: Dataset) -> Iterator[Path]:
 
 def _say_kept_settings(plan: Plan, job: Job[TrainSettings]) -> None:
     if job.settings.ckpt_path == "auto" and (kept := changes.outdated_defaults(job, plan.requested)):
-        console.say(
+        terminal.say(
             f"The defaults have changed since this run began. It keeps its own: {' '.join(kept)}\n"
             "For a new run with today's, leave out ckpt_path."
         )
@@ -166,14 +166,14 @@ def _say_kept_settings(plan: Plan, job: Job[TrainSettings]) -> None:
 
 def _announce(plan: Plan, saved: Saved) -> None:
     if saved.is_own:
-        console.say(f"Resuming run {shell.short_path(saved.file.parents[1])} with its own config.")
+        terminal.say(f"Resuming run {shell.short_path(saved.file.parents[1])} with its own config.")
     else:
-        console.say(f"Forking a new run from {shell.short_path(saved.file)}, with its config.")
+        terminal.say(f"Forking a new run from {shell.short_path(saved.file)}, with its config.")
     for key in plan.changes:
         if not within(key, "choices"):
-            console.say(f"Changed: {changes.describe_change(key, saved.facts['requested'], plan.changes)}")
+            terminal.say(f"Changed: {changes.describe_change(key, saved.facts['requested'], plan.changes)}")
     if (limit := plan.settings.trainer.max_time) is not None and "trainer.max_time" not in plan.changes:
-        console.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null lifts it.")
+        terminal.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null ends it.")
 
 
 def _check_settings(plan: Plan, typed: Config) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from frcnn.config.settings import TrainSettings
-from frcnn.data.dataset import Dataset
 from frcnn.data.sampler import limited
 from frcnn.data.tiles import Crops
+from frcnn.datasets.dataset import Dataset
 from frcnn.errors import UserError
 from frcnn.training.history import VALIDATION_LOSS
 

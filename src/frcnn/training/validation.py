@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from frcnn.data.catalog import Catalog
+from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import analyse
 from frcnn.evaluation.classes import class_places, relabelled
 from frcnn.evaluation.metrics import Metrics, score

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.config.durations import budget_seconds
 from frcnn.runs.folder import write_config
 from frcnn.runs.moving_folder import MovingFolder
@@ -39,7 +39,7 @@ class Budget(Callback):
             return
         steps = max(steps, step + 1)  # with several ranks, the choice is a step old
         if module.settings.trainer.max_steps is None:
-            console.say(
+            terminal.say(
                 f"trainer.budget: about {steps} steps ({steps / module.length.steps_per_epoch:.1f} epochs) fit in "
                 f"{timedelta(seconds=round(self._seconds))}. That is corrected as the run goes."
             )
@@ -51,7 +51,7 @@ class Budget(Callback):
 
     def on_train_end(self, *_: Any) -> None:
         if (taken := time.time() - self._started) > self._seconds:
-            console.warn(
+            terminal.warn(
                 f"the run took {timedelta(seconds=round(taken))}, which is more than trainer.budget. If it made few "
                 "steps, starting and validating left no time: raise the budget, or set trainer.limit_val_batches."
             )

@@ -12,11 +12,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from frcnn import console
-from frcnn.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, read_checkpoint, write_checkpoint
-from frcnn.durable import beside_if_locked, newest, settle
+from frcnn import terminal
 from frcnn.errors import RunError, Stopped, UserError
+from frcnn.files import beside_if_locked, newest, settle
 from frcnn.hardware import ranks
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, read_checkpoint, write_checkpoint
 from frcnn.runs.description import about
 from frcnn.runs.folder import IN_TRAINING
 from frcnn.runs.moving_folder import MovingFolder
@@ -57,7 +57,7 @@ class CheckpointFiles(CheckpointIO):
             torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
         except Exception:  # pickling can raise nearly anything
             if name not in self._left_out:
-                console.warn(f"'{name}' is left out of checkpoints: it holds more than tensors and plain values.")
+                terminal.warn(f"'{name}' is left out of checkpoints: it holds more than tensors and plain values.")
             self._left_out.add(name)
             return False
         return True
@@ -90,7 +90,7 @@ class Saving(CheckpointCallback):
         self._saved, self._saved_at = self._position(), time.monotonic()
         if trainer.ckpt_path is None:
             return
-        console.say(f"Resuming at epoch {self._module.data.batches.cursor.epoch + 1}, step {trainer.global_step}.")
+        terminal.say(f"Resuming at epoch {self._module.data.batches.cursor.epoch + 1}, step {trainer.global_step}.")
         folder = self._run.path / "checkpoints"
         if (val := self._module.data.val) is not None:
             best = read_best(newest(folder / BEST), val) if trainer.is_global_zero else None
@@ -108,7 +108,8 @@ class Saving(CheckpointCallback):
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         module, monitor = self._module, self._settings.monitor
-        assert module.scores is not None and module.data.val is not None
+        assert module.scores is not None
+        assert module.data.val is not None
         entry = module.history.entries[-1]
         is_lost = self._enabled and ranks.gather(not (self._run.path / "checkpoints" / BEST).exists())[0]
         if self.best is None or is_lost or merit(entry, monitor) >= merit(self.best.entry, monitor):

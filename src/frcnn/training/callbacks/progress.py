@@ -12,11 +12,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from frcnn import console, shell
-from frcnn.console import plural
+from frcnn import shell, terminal
 from frcnn.data.loader import Batch
 from frcnn.evaluation.metrics import shown
 from frcnn.hardware.resources import describe_device, peak_memory
+from frcnn.terminal import plural
 from frcnn.training.callbacks.throughput import Throughput
 from frcnn.training.history import VALIDATION_LOSS
 from frcnn.training.module import DetectorModule
@@ -39,7 +39,7 @@ class Progress(Callback):
     def __init__(self, module: DetectorModule, throughput: Throughput, *, bar: bool) -> None:
         self._module, self._throughput = module, throughput
         # Redrawn by hand: a drawing thread would take time from the step, and be forked into the workers.
-        self._live = Live(console=console.terminal, auto_refresh=False, transient=True) if bar else None
+        self._live = Live(console=terminal.console, auto_refresh=False, transient=True) if bar else None
         self._losses: deque[dict[str, float]] = deque(maxlen=_SMOOTHED_BATCHES)
         self._drawn_at = self._written_at = -float("inf")
         self._hinted = False
@@ -54,14 +54,14 @@ class Progress(Callback):
             return
         weights, images = next(self._module.model.parameters()).device, batch[0].image.device
         ranks = f" on each of {trainer.world_size} ranks" if trainer.world_size > 1 else ""
-        console.say(
+        terminal.say(
             f"Training on {describe_device(weights)} with {plural(self._module.data.workers, 'loader worker')}{ranks}"
             f": weights on {weights}, first batch on {images}, precision {trainer.precision}."
         )
         if self._module.store and self._module.data.transforms:
-            console.say("With data.transforms the transformer looks at each training image anew, which is slower.")
+            terminal.say("With data.transforms the transformer looks at each training image anew, which is slower.")
         elif store := self._module.store:
-            console.say(
+            terminal.say(
                 f"Each picture's features are computed once and kept in {shell.short_path(store.folder)} "
                 f"(at most cache.max_gb={self._module.settings.cache.max_gb:g}), so new pictures are slow at first."
             )
@@ -121,7 +121,7 @@ class Progress(Callback):
             ]
         if memory := peak_memory(self._module.device):
             costs.append(f"peak memory {memory / 2**30:.1f} GB")
-        console.say("  ".join([self._epoch(), f"step {trainer.global_step}", *figures, f"({', '.join(costs)})"]))
+        terminal.say("  ".join([self._epoch(), f"step {trainer.global_step}", *figures, f"({', '.join(costs)})"]))
         self._written_at = time.monotonic()
 
     def _hint_at_slow_loading(self) -> None:
@@ -133,7 +133,7 @@ class Progress(Callback):
             return
         if self._throughput.waiting_share > _HIGH_WAITING_SHARE:
             self._hinted = True
-            console.say(
+            terminal.say(
                 f"hint: {self._throughput.waiting_share:.0%} of the time goes to waiting for data. "
                 f"If cores are free, raise data.num_workers (now {self._module.data.workers}); "
                 "smaller image files or a faster disk also help."
@@ -156,7 +156,7 @@ class Progress(Callback):
         now = time.monotonic()
         if always or now - self._written_at >= _LINE_SECONDS:
             self._written_at = now
-            write = console.log.info if self._live else console.say
+            write = terminal.log.info if self._live else terminal.say
             write("  ".join(filter(None, [title, detail, speed])))
         if self._live:
             self._drawn_at = now

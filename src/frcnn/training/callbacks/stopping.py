@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from frcnn import console
+from frcnn import terminal
 from frcnn.training.module import DetectorModule
 
 
@@ -34,7 +34,7 @@ class Stopping(Callback):
         if module.between_steps and module.is_over(step):
             trainer.should_stop = True
             if module.is_out_of_patience(step):
-                console.say(
+                terminal.say(
                     f"Stopping early: {module.settings.checkpoint.monitor} has not improved for "
                     f"early_stopping.patience={module.settings.early_stopping.patience} validations."
                 )

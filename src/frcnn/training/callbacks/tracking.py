@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
-from frcnn.data.catalog import Catalog
-from frcnn.data.images import read_picture
+from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.images import read_picture
 from frcnn.errors import Stopped
 from frcnn.hardware.resources import peak_memory
 from frcnn.reporting.drawing import draw_boxes
@@ -49,7 +49,8 @@ class Tracking(Callback):
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         scores, catalog, step = self._module.scores, self._module.data.val, trainer.global_step
-        assert scores is not None and catalog is not None
+        assert scores is not None
+        assert catalog is not None
         by_class = [
             (number, name, row["AP"]) for number, (name, row) in enumerate(scores.metrics["per_class"].items(), 1)
         ]

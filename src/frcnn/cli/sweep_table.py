@@ -1,0 +1,62 @@
+"""The end of a training sweep: the table of `frcnn runs` for its jobs, and its winner."""
+
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from frcnn import shell, terminal
+from frcnn.cli.sweep_folder import SEARCH_RESULT, TABLE
+from frcnn.errors import RunError, UserError
+from frcnn.files import write_file
+from frcnn.outputs import OutputFolder
+from frcnn.runs import listing
+
+Record = dict[str, Any]
+
+
+def close_training(records: list[Record], folder: Path, *, overwrite: bool) -> None:
+    """A job that failed or was interrupted has no folder in its record, and gets its swept settings alone."""
+    jobs: dict[str, list[Record]] = defaultdict(list)  # a search may ask for one run twice
+    for record in records:
+        if "folder" in record:
+            jobs[shell.short_path(Path(record["folder"]))].append(record)
+    runs = {name: listing.SavedRun(Path(name)) for name in jobs}
+    pairs: list[tuple[Record, listing.Row]] = [
+        (record, row | {"best": row["best"] and place == 0})
+        for row in listing.ranked_rows(list(runs.values()))
+        for place, record in enumerate(jobs[row["run"]])
+    ]
+    pairs += [(record, {}) for record in records if "folder" not in record]
+    rows: list[listing.Row] = [
+        {"job": record["job"]} | row | {"state": record["state"]} | _unlisted(record, row) for record, row in pairs
+    ]
+    terminal.say("\n" + listing.table(rows) + "\n")
+    for row in rows:
+        if row.get("best"):
+            path = shell.join(shell.override("ckpt_path", runs[row["run"]].best))
+            terminal.say(f"* The winner on {row['data']} is job {row['job']}. To use it: {path}", style="bold")
+    if runs:
+        try:
+            OutputFolder(folder, overwrite=overwrite).write(folder / TABLE, listing.as_csv(rows))
+            terminal.say(f"The table is in {shell.short_path(folder / TABLE)}")
+        except (UserError, RunError) as error:  # which must not hide how the sweep itself ended
+            terminal.warn(f"the table was not saved: {error}")
+
+
+def _unlisted(record: Record, row: listing.Row) -> listing.Row:
+    return {key: value for key, value in record["swept"].items() if key not in row}
+
+
+def name_the_best_trial(records: list[Record], folder: Path) -> None:
+    """A sweeper's result has the best value and parameters; this adds the run that they belong to."""
+    file = folder / SEARCH_RESULT
+    with suppress(FileNotFoundError):
+        result = yaml.safe_load(file.read_bytes())
+        for record in records:
+            if "score" in record and record["score"] == result.get("best_value"):
+                named = result | {"best_run": record["folder"]}
+                write_file(file, yaml.safe_dump(named, sort_keys=False, allow_unicode=True).encode())
+                return

@@ -1,1 +1,0 @@
-"""All that bends Hydra into our command line."""

@@ -1,0 +1,1 @@
+"""From a folder to a Catalog: layouts, label formats, image files, checks and the hold-out."""

@@ -1,0 +1,108 @@
+"""Labels that the user has in memory."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frcnn.errors import UserError
+from frcnn.files import write_file
+from frcnn.user_cache import user_cache
+
+_FILES_KEPT = 100
+
+
+class Annotations(os.PathLike[str]):
+    """One split, for wherever a label file's path may stand, such as `data.train`.
+
+    It is that path: the labels become a COCO file in the user's cache, named by its content. So they are checked as
+    any others are, and the command line can resume and score the run.
+
+    Each image has a path, (B, 4) boxes of x1, y1, x2, y2 in pixels, and B labels. A label is a class's name, or its
+    place in `classes`, which also gives the classes' order.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[str | os.PathLike[str]],
+        boxes: Sequence[Any],
+        labels: Sequence[Any],
+        *,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        if not len(paths) == len(boxes) == len(labels):
+            raise UserError(
+                f"Annotations has {len(paths)} paths, {len(boxes)} lists of boxes and {len(labels)} lists of labels.\n"
+                "Give one of each for every image."
+            )
+        files = [_existing(path) for path in paths]
+        names = [_names(each, classes, file) for each, file in zip(labels, files, strict=True)]
+        order = sorted({name for each in names for name in each}) if classes is None else map(str, classes)
+        ids = {name: number for number, name in enumerate(dict.fromkeys(order), 1)}
+        objects: list[dict[str, Any]] = []
+        for image, file in enumerate(files):
+            for (x1, y1, x2, y2), name in zip(
+                _corners(boxes[image], len(names[image]), file), names[image], strict=True
+            ):
+                box = [x1, y1, x2 - x1, y2 - y1]
+                objects.append({"id": len(objects) + 1, "image_id": image + 1, "category_id": ids[name], "bbox": box})
+        coco = {
+            "images": [{"id": number, "file_name": file} for number, file in enumerate(files, 1)],
+            "annotations": objects,
+            "categories": [{"id": number, "name": name} for name, number in ids.items()],
+        }
+        self._content = json.dumps(coco).encode()
+
+    def __fspath__(self) -> str:
+        folder = user_cache() / "annotations"
+        file = folder / f"{hashlib.sha256(self._content).hexdigest()[:24]}.json"
+        if not file.exists():
+            write_file(file, self._content)
+        file.touch()
+        with suppress(OSError):  # another process may be tidying too
+            for old in sorted(folder.glob(f"{'[0-9a-f]' * 24}.json"), key=os.path.getmtime)[:-_FILES_KEPT]:
+                old.unlink()
+        return str(file)
+
+
+def _existing(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"Annotations takes the paths of images, not a {type(path).__name__}.\nSave them as files.")
+    file = Path(path).expanduser().absolute()
+    if not file.is_file():
+        raise UserError(f"Annotations: {file} is not a file.\nGive absolute paths, or ones from the working directory.")
+    return str(file)
+
+
+def _names(labels: Any, classes: Sequence[str] | None, file: str) -> list[str]:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if not isinstance(labels, list | tuple):
+        raise UserError(f"Annotations: the labels of {file} are {labels!r}.\nGive a list, with one for each box.")
+    names = []
+    for label in labels:
+        if isinstance(label, str) and (classes is None or label in classes):
+            names.append(str(label))
+        elif isinstance(label, int | np.integer) and classes is not None and 0 <= label < len(classes):
+            names.append(str(classes[int(label)]))
+        else:
+            raise UserError(
+                f"Annotations: {file} has the label {label!r}, which is not a class.\n"
+                "Give names, or numbers from 0 together with classes=[...]."
+            )
+    return names
+
+
+def _corners(boxes: Any, count: int, file: str) -> list[list[float]]:
+    with suppress(TypeError, ValueError):
+        array = np.array(boxes.tolist() if hasattr(boxes, "tolist") else boxes, dtype=float)
+        if (array.shape == (count, 4) or array.size == count == 0) and np.isfinite(array).all():
+            return array.reshape(-1, 4).tolist()
+    raise UserError(
+        f"Annotations: the boxes of {file} are not {count} rows of four finite numbers.\n"
+        "Give x1, y1, x2, y2 in pixels for each of its labels."
+    )

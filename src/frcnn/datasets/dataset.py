@@ -1,0 +1,267 @@
+"""From the `data` settings to checked catalogs: the one way in which every command opens a dataset."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frcnn import shell, terminal
+from frcnn.datasets import checks
+from frcnn.datasets.catalog import Catalog, join
+from frcnn.datasets.classes import Classes, Declared
+from frcnn.datasets.depth import PixelRange
+from frcnn.datasets.findings import ERROR, Findings, Group, some
+from frcnn.datasets.formats.reading import Conventions
+from frcnn.datasets.formats.table import FORMATS
+from frcnn.datasets.holdout import hold_out
+from frcnn.datasets.inspection import Inspector
+from frcnn.datasets.layout.site import Source
+from frcnn.datasets.layout.splits import SPLITS, Layout
+from frcnn.datasets.provenance import picture_keys
+from frcnn.datasets.reading import Reader
+from frcnn.errors import UserError
+from frcnn.terminal import plural
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    splits: dict[str, Catalog]  # all with the same classes
+    origins: dict[str, list[Path]]  # the files or folders of each split; none if it is held out of train
+    format: str
+    root: Path | None
+    findings: Findings
+    pictures: dict[str, np.ndarray]  # of each split, a number for each image that stays when the file moves
+    trained_on_before: Sequence[int] = ()  # the numbers of the images that a run's starting weights have seen
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return next(iter(self.splits.values())).classes
+
+    def inputs(self) -> Iterator[Path]:
+        """The label files or their folders, and the images."""
+        for paths in self.origins.values():
+            yield from paths
+        for catalog in self.splits.values():
+            yield from map(catalog.path, range(len(catalog)))
+
+    def errors(self) -> list[Group]:
+        return [group for group in self.findings.groups() if group.level == ERROR]
+
+    def describe(self) -> str:
+        """Splits, classes, notices and warnings, in a few lines."""
+        warnings = [self.explain(group, 3) for group in self.findings.groups() if group.level != ERROR]
+        return "\n".join([self.overview(), *warnings])
+
+    def overview(self) -> str:
+        counts = [(split, len(each), len(each.boxes), each.ignored.sum()) for split, each in self.splits.items()]
+        header = ("split", "images", "boxes", "of them crowd or difficult")
+        rows = [header, *((split, *(f"{count:,}" for count in others)) for split, *others in counts)]
+        shown = [row if any(each[3] for each in counts) else row[:3] for row in rows]
+        lines = terminal.table(shown[0], shown[1:]).split("\n")
+        origins = ["from", *map(self.origin, self.splits)]
+        return "\n".join(
+            [
+                f"Data: {self.format}" + (f" in {self.root}" if self.root else ""),
+                *(f"{line}  {origin}" for line, origin in zip(lines, origins, strict=True)),
+                f"{plural(len(self.classes), 'class')}: {some(list(self.classes), 20)}",
+                *map(self.short, self.findings.notices),
+            ]
+        )
+
+    def describe_split(self, split: str) -> str:
+        place = f" in {shell.short_path(self.root)}" if self.root else ""
+        return f"{split}, {plural(len(self.splits[split]), 'picture')}: {self.format}{place} ({self.origin(split)})"
+
+    def origin(self, split: str) -> str:
+        return some([self.short(str(path)) for path in self.origins[split]], 3) or "held out of train"
+
+    def explain(self, group: Group, limit: int) -> str:
+        """The findings of one kind, with up to `limit` files."""
+        lines = [f"{group.level}: {group.title}. {group.remedy}".rstrip()]
+        entries = [
+            self.short(": ".join(filter(None, (each.file, each.detail)))) for each in group.findings[: limit * 3]
+        ]
+        if all(not each.file and len(each.detail) < 50 for each in group.findings):
+            lines.append(some(entries + [""] * (len(group.findings) - len(entries)), limit * 3))
+        else:
+            lines += entries[:limit] + [f"and {len(group.findings) - limit:,} more"] * (len(group.findings) > limit)
+        return "\n  ".join(line.replace("\n", "\\n") for line in lines)
+
+    def short(self, text: str) -> str:
+        """With paths given from the root."""
+        return text.replace(f"{self.root}{os.sep}", "") if self.root and self.root.name else text
+
+    def refusal(self, limit: int = 5) -> UserError:
+        errors = self.errors()
+        lines = [f"The data{f' in {self.root}' if self.root else ''} cannot be used as it is."]
+        lines += [self.explain(group, limit).removeprefix("error: ") for group in errors]
+        if all(group.findings[0].kind.concerns_one_image for group in errors):
+            lines.append("To go on without these images, add data.skip_bad_images=true. `frcnn check` lists them all.")
+        return UserError("\n".join(lines))
+
+
+def open_dataset(
+    data_config: dict[str, Any],
+    *,
+    splits: Sequence[str] = ("train", "val"),
+    need_images: bool = True,
+    as_trained: bool = False,
+) -> Dataset:
+    """The wanted splits, after the cheap checks; a UserError if they cannot be used.
+
+    `as_trained` says that a model was trained on these settings, so that val must be what training held out.
+    """
+    skipping = bool(data_config.get("skip_bad_images"))
+    dataset = _load(data_config, splits, need_images, decode=skipping and need_images, trains=as_trained)
+    if dataset.errors():
+        raise dataset.refusal()
+    return dataset
+
+
+def audit_dataset(data_config: dict[str, Any]) -> Dataset:
+    """Every split that there is, with every image decoded. Errors are left among the findings."""
+    return _load(data_config, None, need_images=True, decode=True, trains=True)
+
+
+def _load(
+    config: dict[str, Any], wanted: Sequence[str] | None, need_images: bool, decode: bool, trains: bool
+) -> Dataset:
+    findings = Findings(skipping=bool(config.get("skip_bad_images")))
+    if all(config.get(key) is None for key in ("root", *SPLITS)):
+        config = config | {"root": _demo_root(config)}
+    try:
+        layout = Layout(config, findings)
+        plan, derived = _plan(layout, wanted, trains or "train" in (wanted or ()))
+    except UserError as error:
+        raise UserError("\n".join(filter(None, [str(error), config.get("download")]))) from None
+    reader = Reader(
+        findings=findings,
+        inspector=Inspector(decode=decode),
+        need_images=need_images,
+        conventions=Conventions(
+            **{key: config[key] for key in Conventions._fields if config.get(key, "auto") != "auto"}
+        ),
+        peers=layout.peers,
+        size_mismatch=config.get("size_mismatch", "stop"),
+    )
+    splits = _read(plan, layout, reader, config)
+    origins = {split: [source.location for source in sources] for split, sources in plan.items()}
+    if need_images:
+        pixel_range = _pixel_range(config.get("pixel_range", "auto"), next(iter(splits.values())), reader)
+        splits = {split: replace(catalog, pixel_range=pixel_range) for split, catalog in splits.items()}
+    if derived == "held out":
+        layout.mention_unlabelled_val()
+        fraction = config.get("val_fraction", 0.2)
+        splits["train"], splits["val"] = hold_out(splits["train"], fraction, reader.inspector)
+        origins["val"] = []
+        findings.notice(
+            f"Validation is held out of the training images: {len(splits['val']):,} of "
+            f"{len(splits['train']) + len(splits['val']):,}, by a stable hash of the file name "
+            f"(data.val_fraction={fraction}). To use other images, name them in data.val."
+        )
+    elif derived == "subtracted":
+        splits["train"] = splits["train"].select(np.flatnonzero(~np.isin(splits["train"].paths, splits["val"].paths)))
+        findings.notice("Training uses the images of trainval that are not in val.")
+    splits = {split: splits[split] for split in wanted or SPLITS if split in splits}
+    if need_images:
+        checks.check_copies(splits, reader.inspector, findings)
+        checks.check_borrowed(splits, findings)
+    if wanted is None:
+        checks.check_unlabelled([source for sources in plan.values() for source in sources], reader.inspector, findings)
+    checks.check_classes(splits, findings)
+    checks.check_usable(splits, findings)
+    formats = " and ".join(
+        dict.fromkeys(FORMATS[source.format].title for sources in plan.values() for source in sources)
+    )
+    pictures = {split: picture_keys(catalog, reader.inspector.headers) for split, catalog in splits.items()}
+    return Dataset(
+        splits=splits, origins=origins, format=formats, root=layout.root, findings=findings, pictures=pictures
+    )
+
+
+def _pixel_range(setting: str | Sequence[float], first: Catalog, reader: Reader) -> PixelRange | None:
+    """One for all splits, from the first of them."""
+    if not isinstance(setting, str):
+        return setting[0], setting[1]
+    measured = reader.inspector.pixel_range(map(os.fsdecode, first.paths.tolist())) if setting == "auto" else None
+    if measured:
+        reader.findings.notice(
+            f"The pictures with more than 8 bits use the values from {measured[0]} to {measured[1]}, "
+            f"which become black and white: {shell.join(shell.override('data.pixel_range', measured))}."
+        )
+    return measured
+
+
+def _demo_root(config: dict[str, Any]) -> Path:
+    if config.get("images"):
+        raise UserError("data.images names images, but no labels.\nAdd data.root=FOLDER or data.train=FILE.")
+    if config.get("class_order"):
+        raise UserError("this checkpoint was imported without a dataset.\nAdd data.root=FOLDER.")
+    from frcnn.datasets.demo import demo_root
+
+    return demo_root()
+
+
+def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[dict[str, list[Source]], str | None]:
+    """The sources to read for each split, and how val is then derived from train, if it is."""
+    plan, derived = {}, None
+    needed = wanted or ("train", "val")
+    if "train" in needed or "val" in needed:
+        val = layout.sources("val")
+        train = layout.sources("train") if trains or not val else []
+        if not train and val and trains and not layout.given["val"]:
+            layout.findings.notice(f"{val[0].name} is the only split with labels, so it is also trained on.")
+            train, val = val, []
+        joined = not layout.given["train"] and any(source.role == "trainval" for source in train)
+        derived = "held out" if not val else "subtracted" if joined and val[0].role == "val" else None
+        if "train" in needed or not val:
+            plan["train"] = train
+        if val and ("val" in needed or derived):
+            plan["val"] = val
+    if "test" in needed or (wanted is None and layout.sources("test") not in ([], plan.get("val"))):
+        plan["test"] = layout.sources("test")
+    if wanted is None and not plan["train"] and not layout.root:  # checking only what was named
+        return {split: sources for split, sources in plan.items() if sources}, None
+    for split in (split for split, sources in plan.items() if not sources):
+        missing = "val" if split == "train" and "train" not in needed else split
+        raise UserError(
+            f"The data has no {missing} split. {layout.available()}\n"
+            f"Name a split, a label file or a folder in data.{missing}."
+        )
+    return plan, derived if "train" in plan else None
+
+
+def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, config: dict[str, Any]) -> dict[str, Catalog]:
+    declared: dict[str, list[Declared]] = {split: [] for split in plan}
+    parts: dict[str, list[Catalog]] = {split: [] for split in plan}
+    skipped: Counter[str] = Counter()
+    for split, sources in plan.items():
+        for source in sources:
+            labels, _ = reader.first_reading(source)
+            declared[split].append(Declared.of(labels))
+            parts[split].append(reader.catalog(source))
+            skipped[split] += len(labels.names) - len(parts[split][-1])
+    if reader.findings.skipping and skipped.total():
+        counts = ", ".join(f"{count:,} in {split}" for split, count in skipped.items())
+        reader.findings.notice(f"Skipped {plural(skipped.total(), 'bad image')}: {counts}.")
+    # Most formats have no ids, so ours come from train and val, and must not depend on which splits are opened.
+    if any(None in source.ids.values() for sources in declared.values() for source in sources):
+        for split in {"train", "val"} - set(plan):
+            with suppress(UserError):
+                declared[split] = [Declared.of(reader.first_reading(each)[0]) for each in layout.sources(split)]
+    names = [name for sources in declared.values() for source in sources for name in source.ids]
+    checks.check_encoding(layout.decoder, names, reader.findings)
+    classes = Classes({split: each for split, each in declared.items() if each}, config.get("classes"), reader.findings)
+    classes.follow(config.get("class_order") or ())
+    splits = {}
+    for split, catalogs in parts.items():
+        splits[split] = join([classes.apply(catalog, declared[split]) for catalog in catalogs])
+        renumbered = not np.array_equal(splits[split].image_ids, np.concatenate([each.image_ids for each in catalogs]))
+        if renumbered and any(source.format == "coco" for source in plan[split]):
+            reader.findings.notice(f"Image ids repeat in {split}, so its images are numbered from 1 in our outputs.")
+    return splits

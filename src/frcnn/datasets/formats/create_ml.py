@@ -1,0 +1,33 @@
+"""Create ML's JSON: a list of images, with each box's centre and size in pixels. labelImg writes a list for each."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from frcnn.datasets.formats.documents import json_items
+from frcnn.datasets.formats.labels import Labels, to_corners
+from frcnn.datasets.formats.pictures import Picture, Shape, class_name, collect, each_shape, placed
+from frcnn.datasets.formats.reading import Reading
+from frcnn.datasets.formats.text import number
+
+
+def recognises(file: Path, start: str) -> bool:
+    keys = (r'"image(filename)?"\s*:\s*"', r'"annotations?"\s*:\s*\[', r'"coordinates"|"annotations?"\s*:\s*\[\s*\]')
+    return start.lstrip().startswith("[") and all(re.search(key, start) for key in keys)
+
+
+def read(reading: Reading) -> Labels:
+    return collect(reading, _pictures, box_format=reading.conventions.box_format or "cxcywh")
+
+
+def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
+    def shapes(annotation: dict[str, Any]) -> Iterator[Shape]:
+        numbers = [number(annotation["coordinates"][key]) for key in ("x", "y", "width", "height")]
+        yield Shape(class_name(annotation["label"]), to_corners(numbers, reading.conventions.box_format or "cxcywh"))
+
+    for position, image in enumerate(json_items(file, reading.decoder, "Create ML's JSON"), 1):
+        with placed(f"image number {position}"):
+            name = image.get("imagefilename") or image["image"]
+            annotations = image["annotation"] if "annotation" in image else image["annotations"]
+            yield Picture(str(name), shapes=each_shape(list(annotations or ()), shapes, "annotation number"))

@@ -1,0 +1,189 @@
+"""Looking at the image files of a dataset, each once, and finding those that show the same picture."""
+
+import hashlib
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from frcnn.datasets.depth import PixelRange, common_range, used_range
+from frcnn.datasets.headers import PEEK, Header, read_header, read_header_if_small
+from frcnn.datasets.images import ImageError, opened, read_picture
+from frcnn.progress import Bar
+
+_THUMBNAIL, _DETAIL = 16, 64  # sides at which pictures are compared: all of them, then the closest
+_CLOSEST = 3
+_THREADS, _HEADERS_AT_ONCE = 8, 256
+_PIXELS_AT_ONCE = 100_000_000  # in all threads; one takes up to 8 bytes while it is decoded and converted
+_RANGE_SAMPLE = 256  # pictures whose values decide a dataset's pixel range
+T = TypeVar("T")
+
+
+class Inspector:
+    def __init__(self, *, decode: bool) -> None:
+        self.decode = decode
+        self.headers: dict[str, Header] = {}
+        self.faults: dict[str, str] = {}
+        self._thumbnails: dict[str, np.ndarray] = {}
+        self._digests: dict[object, bytes] = {}
+
+    def inspect(self, paths: Iterable[str]) -> None:
+        """Enter each file into `headers` or `faults`."""
+        new = [path for path in dict.fromkeys(paths) if path not in self.headers and path not in self.faults]
+        small = partial(read_header_if_small, most_pixels=_PIXELS_AT_ONCE // _THREADS)
+        results = dict(_for_each(small, {_THREADS: new}, "Opening images", _HEADERS_AT_ONCE))
+        if large := [path for path, result in results.items() if result is None]:
+            results.update(_for_each(read_header, {1: large}, "Opening large images", 1))
+        for path, result in results.items():
+            if isinstance(result, ImageError):
+                self.faults[path] = result.reason
+            elif result is not None:
+                self.headers[path] = result
+        if self.decode:
+            for path, reason in self._decode([path for path in new if path in self.headers], "Decoding images").items():
+                self.faults[path] = reason
+                del self.headers[path]
+
+    def pixel_range(self, paths: Iterable[str]) -> PixelRange | None:
+        """The values that those with more than 8 bits use; None if there are none, or their full range suits."""
+
+        def measure(path: str) -> PixelRange:
+            with opened(path) as image:
+                return used_range(image)
+
+        deep = sorted(path for path in paths if path in self.headers and self.headers[path].is_deep)
+        if not deep:
+            return None
+        sample = deep[:: math.ceil(len(deep) / _RANGE_SAMPLE)]
+        results = _for_each(measure, self._by_threads(sample), "Measuring pixel values", 1)
+        ranges = [result for _, result in results if not isinstance(result, ImageError)]
+        return common_range(ranges) if ranges else None
+
+    def identical(self, paths: Sequence[str]) -> list[tuple[int, int]]:
+        """Pairs of indices whose files are equal byte for byte: each with the first of its kind."""
+        alike = defaultdict(list)
+        for index, path in enumerate(paths):
+            alike[self.headers[path].signature if path in self.headers else path].append(index)
+        pairs = []
+        for indices in (each for each in alike.values() if len(each) > 1):
+            firsts: dict[bytes, int] = {}
+            for index in indices:
+                if (first := firsts.setdefault(self._digest(paths[index]), index)) != index:
+                    pairs.append((first, index))
+        return pairs
+
+    def lookalikes(self, paths: Sequence[str]) -> list[tuple[int, int]]:
+        """Pairs of indices that show one picture, saved again or at another size."""
+        self._decode([path for path in paths if path in self.headers and path not in self._thumbnails], "Comparing")
+        known = np.array([index for index, path in enumerate(paths) if path in self._thumbnails], dtype=int)
+        if not len(known):
+            return []
+        thumbnails = np.stack([self._thumbnails[paths[index]] for index in known])
+        detail = lru_cache(maxsize=1024)(lambda index: _thumbnail(paths[index], _DETAIL))
+        pairs = []
+        for one, options in _close_thumbnails(thumbnails):
+            index = int(known[one])
+            for other in known[options].tolist():
+                if _same_picture(self.headers[paths[index]], self.headers[paths[other]], detail(index), detail(other)):
+                    pairs.append((min(index, other), max(index, other)))
+                    break
+        return pairs
+
+    def _decode(self, paths: list[str], title: str) -> dict[str, str]:
+        """Keeps the thumbnails, and returns the faults."""
+        faults = {}
+        for path, result in _for_each(_thumbnail, self._by_threads(paths), title, 1):
+            if isinstance(result, ImageError):
+                faults[path] = result.reason
+            else:
+                self._thumbnails[path] = result
+        return faults
+
+    def _by_threads(self, paths: list[str]) -> dict[int, list[str]]:
+        """By how many may be decoded together. A lock would not do: each thread keeps the memory that it has freed."""
+        groups = defaultdict(list)
+        for path in paths:
+            fitting = _PIXELS_AT_ONCE // (self.headers[path].height * self.headers[path].width)
+            groups[min(max(fitting, 1), _THREADS)].append(path)
+        return groups
+
+    def _digest(self, path: str) -> bytes:
+        if path not in self.headers or self.headers[path].length <= 2 * PEEK:
+            return b""  # the signature covered it all
+        with Path(path).open("rb") as file:
+            status = os.fstat(file.fileno())
+            key = (status.st_dev, status.st_ino) if status.st_ino else path
+            if key not in self._digests:
+                self._digests[key] = hashlib.file_digest(file, "sha256").digest()
+        return self._digests[key]
+
+
+def _for_each(
+    read: Callable[[str], T], by_threads: dict[int, list[str]], title: str, at_once: int
+) -> Iterator[tuple[str, T | ImageError]]:
+    """In threads, which hide the wait for a slow disk, and behind a progress bar."""
+
+    def read_some(paths: list[str]) -> list[tuple[str, T | ImageError]]:
+        return [(path, _or_fault(read, path)) for path in paths]
+
+    with Bar(title, total=sum(map(len, by_threads.values()))) as bar:
+        for threads, paths in by_threads.items():
+            batches = (paths[start : start + at_once] for start in range(0, len(paths), at_once))
+            pool = ThreadPoolExecutor(threads)
+            try:
+                results = pool.map(read_some, batches) if threads > 1 else map(read_some, batches)
+                for pair in chain.from_iterable(results):
+                    yield pair
+                    bar.advance()
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+
+def _or_fault(read: Callable[[str], T], path: str) -> T | ImageError:
+    try:
+        return read(path)
+    except ImageError as error:
+        return ImageError(path, error.reason)  # without the traceback, which would keep pixels alive
+
+
+def _thumbnail(path: str, side: int = _THUMBNAIL) -> np.ndarray:
+    with opened(path) as image:
+        image.verify()  # a PNG's checksums, which decoding passes over
+    picture = read_picture(path, at_least=(8 * side, 8 * side))
+    return np.asarray(picture.resize((side, side), Image.Resampling.BOX)).ravel()
+
+
+def _close_thumbnails(thumbnails: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each thumbnail with the few that it most nearly equals. Only those of about the same brightness are compared."""
+    brightness = thumbnails.mean(axis=1)
+    order = np.argsort(brightness, kind="stable")
+    brightness = brightness[order]
+    for start in range(0, len(order), 256):
+        rows = order[start : start + 256]
+        first = int(np.searchsorted(brightness, brightness[start] - 2))
+        columns = order[first : start + 256]
+        ones, others = (thumbnails[each].astype(np.float32) - 128 for each in (rows, columns))
+        squared = (ones**2).sum(1)[:, None] + (others**2).sum(1) - 2 * ones @ others.T
+        contrast = ones.reshape(len(rows), -1, 3).std(axis=1).mean(axis=1)
+        near = squared < ones.shape[1] * (0.12 * contrast[:, None]) ** 2
+        near &= np.arange(first, first + len(columns)) < np.arange(start, start + len(rows))[:, None]
+        for row in np.flatnonzero(near.any(axis=1)):
+            options = np.flatnonzero(near[row])
+            yield rows[row], columns[options[np.argsort(squared[row, options], kind="stable")[:_CLOSEST]]]
+
+
+def _same_picture(one: Header, other: Header, pixels: np.ndarray, other_pixels: np.ndarray) -> bool:
+    """Frames of a fixed camera have one size and differ in a small spot, so equal sizes must agree everywhere."""
+    difference = np.abs(pixels.astype(int) - other_pixels)
+    leeway = max(1, 4 * _DETAIL / min(one.height, one.width))  # in a small picture, JPEG noise is not averaged away
+    if (one.height, one.width) == (other.height, other.width):
+        return difference.max() <= 8 * min(leeway, 4)
+    return abs(one.height * other.width / (one.width * other.height) - 1) < 0.02 and difference.mean() <= 10

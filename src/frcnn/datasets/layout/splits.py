@@ -1,0 +1,274 @@
+"""Which sources make up train, val and test: those that the settings name, or else those that the layout shows."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from frcnn import shell
+from frcnn.datasets.findings import Findings, some
+from frcnn.datasets.formats.table import EXPORTS, FORMATS, format_of
+from frcnn.datasets.formats.text import Decoder
+from frcnn.datasets.layout.candidates import alternatives, ambiguity, dataset_key, datasets, is_voc_year, relative
+from frcnn.datasets.layout.discovery import file_sources, find_sources, placed
+from frcnn.datasets.layout.lists import apply_lists, from_list, items_in
+from frcnn.datasets.layout.site import Site, Source
+from frcnn.datasets.layout.survey import Survey
+from frcnn.datasets.layout.tree import ARCHIVES, absolute
+from frcnn.datasets.vocabulary import fold, is_plain_split, role_of, roles_clash
+from frcnn.errors import UserError
+
+SPLITS = ("train", "val", "test")
+_OTHER_TITLES = ", ".join(each.title for name, each in FORMATS.items() if name not in EXPORTS)
+_ANY_LABELS = f"COCO, VOC or YOLO labels, nor any of these formats: {_OTHER_TITLES}"
+
+
+class Layout:
+    def __init__(self, config: dict[str, Any], findings: Findings) -> None:
+        self.findings = findings
+        chosen = {key: value for key, value in config.items() if value != "auto"}
+        self.format = chosen.get("format")
+        if self.format not in (None, *FORMATS):
+            raise UserError(f"data.format={self.format} is not valid: it must be auto or one of {', '.join(FORMATS)}.")
+        self.decoder = Decoder(chosen.get("encoding"))
+        self.given = {split: _as_list(config.get(split)) for split in SPLITS}
+        self.root = _folder("data.root", config["root"], None) if config.get("root") is not None else None
+        self.image_folders = [_folder("data.images", each, self.root) for each in _as_list(config.get("images"))]
+        self.site = Site(self.root, findings, self.decoder, image_folders=self.image_folders) if self.root else None
+        self._sites: dict[Path, Site] = {}
+        self._surveys: dict[Site, Survey] = {}
+        self._found: dict[tuple[Site, bool], list[Source]] = {}
+        self._chosen: dict[str, list[Source]] = {}
+
+    def sources(self, split: str) -> list[Source]:
+        """Empty if there is no such split."""
+        if split not in self._chosen:
+            named = [source for each in self.given[split] for source in self._resolve(split, each)]
+            self._chosen[split] = list(dict.fromkeys(named)) or self._from_layout(split)
+        return self._chosen[split]
+
+    def peers(self, source: Source) -> list[Source]:
+        """The sources of train and val that come from the same export as this one."""
+        found = []
+        for split in ("train", "val"):
+            with suppress(UserError):
+                found += [each for each in self.sources(split) if dataset_key(each) == dataset_key(source)]
+        return list(dict.fromkeys(found))
+
+    def available(self) -> str:
+        names = [_qualified(source, self._listed) for source in self._listed]
+        return f"{self.root} has: {some(names, 12)}." if names else ""
+
+    def mention_unlabelled_val(self) -> None:
+        """Before validation is held out, say why a folder that looks like it is not used."""
+        if self.site is not None and not self.given["train"] and all(each.role != "val" for each in self._listed):
+            for folder in self.site.tree.images:
+                if any(
+                    role_of(part) == "val" and is_plain_split(part) for part in folder.relative_to(self.site.root).parts
+                ):
+                    self.findings.notice(f"{folder} holds images, but no labels were found that make them a split.")
+                    return
+
+    def _from_layout(self, split: str) -> list[Source]:
+        if self.site is None:
+            return []
+        dataset = self._dataset_for(split)
+        found = [self._only(split, options) for options in self._options(dataset, split)]
+        if split == "val" and self.given["train"]:
+            trained = self.sources("train")
+            if any(each.role in ("val", "trainval") or _is_among(each, found) for each in trained):
+                return []
+            found = [each for each in found if each.home in {source.home for source in trained}] or found
+        if split == "train" and found:
+            self._mention_unused(found, dataset)
+        return found
+
+    def _options(self, dataset: list[Source], split: str) -> Iterator[list[Source]]:
+        """The candidates for a split in each of a dataset's homes."""
+        for home in dict.fromkeys(source.home for source in dataset):
+            members = [each for each in dataset if each.home == home and not self._named_elsewhere(each, split)]
+            for role in ("train", "trainval", None) if split == "train" else (split,):
+                if options := [each for each in members if each.role == role]:
+                    yield options
+                    break
+
+    def _named_elsewhere(self, source: Source, split: str) -> bool:
+        others = [other for other in SPLITS if other != split and self.given[other] and source.role is None]
+        return any(_is_among(source, self.sources(other)) for other in others)
+
+    def _only(self, split: str, options: list[Source]) -> Source:
+        plain = [each for each in options if is_plain_split(each.name)]
+        if len(options) > 1 and len(plain) != 1:
+            raise ambiguity(f"{len(options)} candidates for {split}", split, [[each] for each in options], self.root)
+        return (plain or options)[0]
+
+    def _mention_unused(self, train: list[Source], dataset: list[Source]) -> None:
+        unused = [each for each in dataset if each not in train and not is_plain_split(each.name)]
+        unused = [each for each in unused if each.role in (None, "train") and not self._named_elsewhere(each, "train")]
+        if unused:
+            where = some([each.part or relative(self.root, each.location) for each in unused])
+            self.findings.notice(f"Not used: {where}. Name it in data.train, data.val or data.test to use it.")
+        if self.site is not None and self.format is None and train[0].format in EXPORTS:
+            survey = self._surveys[self.site]
+            for kind in sorted({*survey.folders, *survey.files.values()}.difference(EXPORTS)):
+                self.findings.notice(f"Not used: the {FORMATS[kind].title} labels, which data.format={kind} reads.")
+
+    @cached_property
+    def _listed(self) -> list[Source]:
+        return apply_lists(self.site, self._all_in(self.site)) if self.site else []
+
+    def _all_in(self, site: Site) -> list[Source]:
+        return self._of_kind(site, exports=True) or self._of_kind(site, exports=False)
+
+    def _of_kind(self, site: Site, *, exports: bool) -> list[Source]:
+        if site not in self._surveys:
+            self._surveys[site] = Survey(site, self.format)
+        if (site, exports) not in self._found:
+            is_wanted = self.format is None or (self.format in EXPORTS) == exports
+            found = find_sources(site, self._surveys[site], exports=exports) if is_wanted else []
+            self._found[site, exports] = [each for each in found if self.format in (None, each.format)]
+        return self._found[site, exports]
+
+    @cached_property
+    def _datasets(self) -> dict[tuple[str, Path | None], list[Source]]:
+        return datasets(self._listed)
+
+    def _dataset_for(self, split: str) -> list[Source]:
+        """The sources of the one dataset under the root. Of several, a named split's own, or else one around it."""
+        assert self.site is not None
+        named = [source for each in SPLITS if self.given[each] for source in self.sources(each)]
+        keys = {dataset_key(source) for source in named if source.site is self.site}
+        offering = {key: members for key, members in self._datasets.items() if any(self._options(members, split))}
+        own = [members for key, members in offering.items() if key in keys]
+        around = [
+            members
+            for members in offering.values()
+            if any(each.site is not self.site or each.location.is_relative_to(members[0].home) for each in named)
+        ]
+        if self.given["train"]:
+            return [each for members in own or (around if len(around) == 1 else []) for each in members]
+        related = [members for key, members in self._datasets.items() if key in keys]
+        chosen = own or around or related or list(self._datasets.values())
+        if not chosen:
+            wanted = f"{FORMATS[self.format].title} labels" if self.format else _ANY_LABELS
+            raise UserError(f"data.root: {self.root} holds no {wanted}.\n{self._surveys[self.site].explain_absence()}")
+        if len(chosen) > 1:
+            chosen = [option for members in chosen for option in alternatives(members)]
+            raise ambiguity(f"{len(chosen)} datasets", "train", chosen, self.root)
+        return chosen[0]
+
+    def _resolve(self, split: str, text: str) -> list[Source]:
+        path = _existing(text, self.root)
+        if path is not None and path.is_file():
+            return self._from_file(split, path)
+        outside = path is not None and not (self.root and path.is_relative_to(self.root))
+        if (not outside or len(Path(text).parts) == 1) and (named := self._by_name(split, text)):
+            return named
+        if path is None:
+            nor = f", nor a split. {self.available()}" if self.available() else "."
+            raise UserError(f"data.{split}: there is no file or folder {text}{nor}")
+        return self._from_folder(split, path)
+
+    def _by_name(self, split: str, text: str) -> list[Source]:
+        """`val`, `val2017`, `minival` or `VOC2007/test`."""
+        home, _, name = fold(text.replace("\\", "/").rstrip("/")).rpartition("/")
+        among = [each for each in self._listed if not home or fold(each.home.name) == home]
+        found = (
+            [each for each in among if fold(each.name) == name]
+            or [each for each in among if fold(each.name).rstrip("0123456789") == name]
+            or [each for each in among if name.isalpha() and is_plain_split(name) and each.role == role_of(name)]
+        )
+        years = {fold(each.home.name) for each in found if is_voc_year(each)}
+        if len(found) > 1 and len(years) < len(found):
+            raise ambiguity(f"{len(found)} splits called {text}", split, [[each] for each in found], self.root)
+        return found
+
+    def _from_file(self, split: str, file: Path) -> list[Source]:
+        site, suffix = self._site_of(file.parent), file.suffix.lower()
+        kind = format_of(file)
+        is_list = suffix in (".txt", ".list", ".lst") and kind != "lines"
+        if is_list:
+            found = from_list(file, self._all_in(site))
+            if not found:
+                raise UserError(f"data.{split}: no name in {file} matches a label file under {site.root}.")
+            if len(found) > 1:
+                choices = " or ".join(f"data.format={each.format}" for each in found)
+                raise UserError(f"data.{split}: {file} fits labels in {len(found)} formats.\nAdd {choices}.")
+            return found
+        usual = "csv" if suffix in (".csv", ".tsv") else "voc" if suffix == ".xml" else "coco"
+        kind = kind or (self.format if self.format and suffix in FORMATS[self.format].suffixes else usual)
+        if suffix in (".yaml", ".yml", ".data") or "split" not in FORMATS[kind].holds:
+            raise UserError(f"data.{split}: {file} is only a part of a dataset.\nName its folder with data.root.")
+        found = [placed(each, site.root) for each in file_sources(site, kind, file)]
+        return [each for each in found if each.role == split] or found
+
+    def _below(self, folder: Path, everything: list[Source]) -> list[Source]:
+        site = self._site_of(folder)
+        is_usual = site is self.site and everything is self._all_in(site)
+        listed = self._listed if is_usual else apply_lists(site, everything)
+        found = [each for each in listed if each.location.is_relative_to(folder)]
+        if any(each.location.is_file() for each in found):
+            return found
+        parts = [replace(each, items=tuple(items_in(folder, each))) for each in everything]
+        return [each for each in parts if each.items] or [each for each in listed if each.name == folder.name]
+
+    def _from_folder(self, split: str, folder: Path) -> list[Source]:
+        site = self._site_of(folder)
+        found = self._below(folder, self._all_in(site)) or self._below(folder, self._of_kind(site, exports=False))
+        if not found:
+            raise UserError(f"data.{split}: {folder} holds no labels, and no labels belong to its images.")
+        if len({each.role for each in found}) > 1:
+            fitting = [each for each in found if each.role and not roles_clash(each.role, split)]
+            found = [each for each in fitting if each.role == split] or fitting or found
+        joinable = len({(each.format, each.role) for each in found}) == 1 and all(each.items for each in found)
+        if len(found) > 1 and not joinable:
+            raise ambiguity(
+                f"{len(found)} candidates for {split}", split, [[each] for each in found], self.root, folder
+            )
+        return found
+
+    def _site_of(self, folder: Path) -> Site:
+        if self.site is not None and self.site.covers(folder):
+            return self.site
+        if folder not in self._sites:
+            self._sites[folder] = Site(
+                folder, self.findings, self.decoder, image_folders=self.image_folders, widen=True, fallback=self.site
+            )
+        return self._sites[folder]
+
+
+def _qualified(source: Source, among: Sequence[Source]) -> str:
+    several = len({each.home for each in among}) > 1
+    return f"{source.home.name}/{source.name}" if several and source.location != source.home else source.name
+
+
+def _is_among(source: Source, others: Sequence[Source]) -> bool:
+    return any((each.location, each.part) == (source.location, source.part) for each in others)
+
+
+def _as_list(value: object) -> list[str]:
+    return [] if value is None else [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
+
+
+def _existing(text: str, root: Path | None) -> Path | None:
+    """Relative to the root, or else to the working directory."""
+    options = [absolute(text)] if root is None or text.startswith("~") else [absolute(root / text), absolute(text)]
+    return next(filter(os.path.exists, options), None)
+
+
+def _folder(key: str, text: object, root: Path | None) -> Path:
+    if not str(text).strip():
+        raise UserError(f"{key} is empty.\nName a folder; `.` is the working directory.")
+    path = _existing(str(text), root)
+    if path is None:
+        raise UserError(f"{key}: the folder {absolute(str(text))} does not exist.\nCheck the path.")
+    if not path.is_dir():
+        remedy = shell.join(shell.override(key, path.parent))
+        packed = path.suffix.lower() in ARCHIVES
+        raise UserError(
+            f"{key}: {path} is a file, not a folder.\n" + ("Unpack it first." if packed else f"Use {remedy}.")
+        )
+    return path

@@ -1,0 +1,196 @@
+"""Reading and writing checkpoint files: Lightning's format, with our own facts under the key "frcnn".
+
+PyTorch is imported only where tensors are read or written, so that finding and listing runs starts at once.
+"""
+
+import io
+import pickle
+import re
+import struct
+import warnings
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from frcnn import shell, terminal
+from frcnn.config.upgrade import upgraded
+from frcnn.errors import UserError
+from frcnn.files import replacing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+WEIGHTS_PREFIX = "model."
+LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+_ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of its name and extra field, which its content follows
+
+Checkpoint = dict[str, Any]
+
+
+class DamagedCheckpoint(UserError):
+    """The file is cut short, corrupt, or was never written by PyTorch."""
+
+
+def read_tensor_file(path: Path) -> Any:
+    """Load any PyTorch file onto the CPU without running code from it."""
+    try:
+        file = Path(path).open("rb")  # noqa: SIM115 (failing to open and failing to parse are told apart)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.\nGive the path of a checkpoint file.") from None
+    with file, warnings.catch_warnings(action="ignore"):
+        try:
+            _verify_checksums(file)
+            return _load(file)
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged file can make the unpickler raise nearly anything
+            needed = re.search(r"GLOBAL (\w+\.[\w.]+)", str(error))
+            if needed and isinstance(error, pickle.UnpicklingError):
+                raise UserError(
+                    f"{path} is refused: it holds a Python object ({needed[1]}), and loading that could run code.\n"
+                    "Only files that load with weights_only=True are read. Save it again with tensors and plain values."
+                ) from None
+            raise DamagedCheckpoint(
+                f"{path} is damaged or is not a checkpoint.\nCopy or download it again, or use another checkpoint."
+            ) from None
+
+
+def _load(file: BinaryIO) -> Any:
+    import torch
+
+    from frcnn.unzipped_file import read_unzipped
+
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        if zipfile.is_zipfile(file):
+            raise
+        return read_unzipped(file)
+
+
+def _verify_checksums(file: BinaryIO) -> None:
+    """PyTorch writes a checksum for each tensor but would load flipped bits without a word."""
+    if file.read(2) == b"PK":
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
+                raise zipfile.BadZipFile(name)
+    file.seek(0)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    return as_checkpoint(read_tensor_file(path), path)
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and "frcnn" in content
+
+
+def as_checkpoint(checkpoint: Any, path: Path) -> Checkpoint:
+    """The content of the file at `path`, checked and upgraded."""
+    facts = checkpoint.get("frcnn") if isinstance(checkpoint, dict) else None
+    if not isinstance(facts, dict):
+        if isinstance(checkpoint, dict) and {"model", "pooling_mode"} <= checkpoint.keys():
+            raise UserError(
+                f"{path} was written by faster-rcnn.pytorch.\n"
+                f"Convert it first: {shell.command('import', source=Path(path), out=Path(path).with_suffix('.ckpt'))}"
+            )
+        raise UserError(
+            f"{path} is a PyTorch file, but not a checkpoint of frcnn.\n"
+            "To start a run from a torchvision state dict, pass it as weights=FILE."
+        )
+    if facts.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has checkpoint format {facts.get('format_version')!r}; this frcnn reads format {FORMAT_VERSION}.\n"
+            "Install the version of frcnn that wrote it, or a newer one."
+        )
+    parts = {**facts, "state_dict": checkpoint.get("state_dict")}
+    for name, kind in {"state_dict": dict, "config": dict, "classes": list, "class_ids": list}.items():
+        if not isinstance(parts.get(name), kind):
+            raise DamagedCheckpoint(f"{path} is incomplete: it has no {name}.\nUse another checkpoint.")
+    return checkpoint | {"frcnn": upgraded(facts)}
+
+
+def read_newest(last: Path) -> tuple[Path, Checkpoint]:
+    """Read a run's last.ckpt or, with a notice, the save before it if that one is damaged."""
+    try:
+        return last, read_checkpoint(last)
+    except DamagedCheckpoint as damage:
+        previous = last.with_name(PREVIOUS)
+        try:
+            checkpoint = read_checkpoint(previous)
+        except UserError:
+            best = last.with_name(BEST)
+            has_best = best != last and best.exists()
+            remedy = f"Go on from {best} by passing it as ckpt_path." if has_best else "Start a new run."
+            raise DamagedCheckpoint(f"{last} is damaged, and no earlier save can be read.\n{remedy}") from damage
+        terminal.warn(f"{last} is damaged; falling back to the save before it (step {checkpoint['global_step']}).")
+        return previous, checkpoint
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """The entries of any PyTorch file, unchecked; empty if it is none. Its tensors are mapped, not read."""
+    import torch
+
+    try:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            if zipfile.is_zipfile(path):
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            else:
+                content = _load(file)
+    except Exception:  # a damaged file can make the unpickler raise nearly anything
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def read_outline(path: Path) -> dict[str, Any]:
+    """Like `peek`, but with None for each tensor, and so in milliseconds.
+
+    It reads the first entry of PyTorch's zip file alone: the zip's index has a line for each tensor, and is slow.
+    """
+    try:
+        with path.open("rb") as file:
+            file.seek(sum(_ZIP_ENTRY.unpack(file.read(_ZIP_ENTRY.size))), io.SEEK_CUR)
+            content = _OutlineReader(file).load()
+    except Exception:  # a damaged file can make the unpickler raise nearly anything
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+class _OutlineReader(pickle.Unpickler):
+    """Imports nothing, and so runs nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return OrderedDict if (module, name) == ("collections", "OrderedDict") else lambda *arguments: None
+
+    def persistent_load(self, storage: Any) -> None:
+        return None
+
+
+def is_resumable(path: Path) -> bool:
+    """Whether a file holds an optimiser's state, ours or another trainer's, or has the place of one that should."""
+    if path.name in (LAST, PREVIOUS, BEST) and "checkpoints" in (
+        path.absolute().parent.name,
+        path.parent.resolve().name,
+    ):
+        return True
+    return path.is_file() and not peek(path).keys().isdisjoint({"optimizer_states", "optimizer"})
+
+
+def write_checkpoint(checkpoint: Checkpoint, path: Path, *, keep_old_as: Path | None = None) -> None:
+    import torch
+
+    with replacing(Path(path), keep_old_as=keep_old_as) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            # A failed write resurfaces as a complaint about the archive's length.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def model_weights(checkpoint: Checkpoint) -> dict[str, "Tensor"]:
+    """The weights to predict with (the average, in a run with EMA), under the detector's own names."""
+    return {name.removeprefix(WEIGHTS_PREFIX): weight for name, weight in checkpoint["state_dict"].items()}
