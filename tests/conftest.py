@@ -58,7 +58,7 @@ def skipped_without_onnxruntime():
     with pytest.MonkeyPatch.context() as patch:
         if importlib.util.find_spec("onnxruntime") is None:
             patch.setattr(
-                "frcnn.extras.importlib", SimpleNamespace(import_module=import_module, metadata=importlib.metadata)
+                "frcnn.errors.importlib", SimpleNamespace(import_module=import_module, metadata=importlib.metadata)
             )
         yield
 

@@ -1,7 +1,8 @@
-"""Writing a file so that a crash or a full disk leaves either the old one or the new one, whole."""
+"""Files: where the cache is, a look at a file's start, and writing so that a crash leaves the old or the new one."""
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -9,13 +10,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import platformdirs
 
 from frcnn import terminal
 from frcnn.errors import RunError, UserError
 
 Write = Callable[[Path, bytes], None]
 
+LEDGER = ".frcnn-outputs"  # marks a folder of our outputs: see runs/outputs.py
 _LONGEST_NAME = 255  # bytes, on all common file systems
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.75, 1.5)  # seconds between attempts on a locked file; a virus scanner soon lets go
 
@@ -24,6 +28,32 @@ class Locked(UserError):
     """Another program holds a file open, which on Windows keeps it from being replaced. `spare` has the new content."""
 
     spare: Path
+
+
+def user_cache() -> Path:
+    """Where frcnn keeps what it can make again."""
+    return platformdirs.user_cache_path("frcnn", appauthor=False, opinion=False)
+
+
+def head(file: Path, size: int = 4096) -> bytes:
+    """Empty for what is not a readable file."""
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as stream:
+                return stream.read(size)
+    return b""
+
+
+def starts_with(file: Path, start: bytes) -> bool:
+    return head(file, len(start)) == start
+
+
+def json_object(file: Path) -> dict[str, Any]:
+    """Empty for any other file."""
+    with suppress(OSError, ValueError, RecursionError):
+        if starts_with(file, b"{"):
+            return json.loads(file.read_bytes())
+    return {}
 
 
 def write_file(path: Path, content: bytes) -> None:

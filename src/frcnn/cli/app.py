@@ -29,8 +29,7 @@ from frcnn.config.keys import flatten, rules_of
 from frcnn.config.mistakes import from_hydra
 from frcnn.config.rules import PATH
 from frcnn.config.settings import Writes
-from frcnn.errors import UserError
-from frcnn.extras import explained_torchvision
+from frcnn.errors import UserError, explained_torchvision
 from frcnn.shell import key_of
 
 # Hydra writes and logs nothing: the commands choose their own folders.

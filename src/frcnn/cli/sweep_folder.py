@@ -5,9 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from frcnn.files import write_file
-from frcnn.outputs import Guard, OutputFolder
-from frcnn.signatures import head, starts_with
+from frcnn.files import head, starts_with, write_file
+from frcnn.runs.outputs import Guard, OutputFolder
 
 RECORD, TABLE = ".job.json", "runs.csv"
 _SETTINGS, SEARCH_RESULT = "multirun.yaml", "optimization_results.yaml"  # written by Hydra and by its sweepers

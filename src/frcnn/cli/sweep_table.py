@@ -11,8 +11,8 @@ from frcnn import shell, terminal
 from frcnn.cli.sweep_folder import SEARCH_RESULT, TABLE
 from frcnn.errors import RunError, UserError
 from frcnn.files import write_file
-from frcnn.outputs import OutputFolder
 from frcnn.runs import listing
+from frcnn.runs.outputs import OutputFolder
 
 Record = dict[str, Any]
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from frcnn.errors import UserError
-from frcnn.files import write_file
-from frcnn.user_cache import user_cache
+from frcnn.files import user_cache, write_file
 
 _FILES_KEPT = 100
 

@@ -11,9 +11,8 @@ from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset
 from frcnn.datasets.formats.writers import write_coco, write_voc, write_yolo, write_yolo_settings
 from frcnn.files import UniqueNames
-from frcnn.outputs import OutputFolder
-from frcnn.progress import Bar
-from frcnn.terminal import plural
+from frcnn.runs.outputs import OutputFolder
+from frcnn.terminal import Bar, plural
 
 
 class Conversion:

@@ -11,8 +11,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from frcnn.files import patiently
-from frcnn.user_cache import user_cache
+from frcnn.files import patiently, user_cache
 
 CLASSES = ("circle", "square", "triangle")
 

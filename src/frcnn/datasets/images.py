@@ -12,8 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from frcnn.datasets import depth, lfs
 from frcnn.datasets.depth import PixelRange
-from frcnn.errors import UserError
-from frcnn.extras import import_extra
+from frcnn.errors import UserError, import_extra
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -14,9 +14,9 @@ from frcnn.inference.card import Card
 from frcnn.inference.loading import backbone_of
 from frcnn.inference.onnx_model import is_onnx
 from frcnn.inference.pipeline import with_settings
-from frcnn.outputs import Guard, output_file
 from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.runs.description import announced_checkpoint
+from frcnn.runs.outputs import Guard, output_file
 
 _SUFFIXES = {"onnx": ".onnx", "torchvision": ".torchvision.pth", "weights": ".weights.ckpt"}
 

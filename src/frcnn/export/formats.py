@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from frcnn.errors import UserError
+from frcnn.errors import UserError, import_extra
 from frcnn.export.agreement import CLASS_BIAS, check_export, probe_picture
 from frcnn.export.lowering import lowered
 from frcnn.export.onnx_export import describe, to_onnx
 from frcnn.export.torchvision_export import StockModel, state_dict_of
-from frcnn.extras import import_extra
 from frcnn.files import write_file
 from frcnn.inference.card import Card
 from frcnn.inference.onnx_model import OnnxModel, is_onnx

@@ -23,9 +23,9 @@ from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import tune_process
 from frcnn.inference.onnx_model import OnnxModel
-from frcnn.outputs import Guard
 from frcnn.runs.checkpoint import Checkpoint
 from frcnn.runs.finding import peek_at_facts
+from frcnn.runs.outputs import Guard
 
 _FLOAT, _INT8 = "PyTorch, fp32", "ONNX Runtime, int8"
 _WARNED_LOSS = 0.02  # of AP

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from frcnn.config.keys import flatten
 from frcnn.data.transforms import Resize
-from frcnn.extras import import_extra
+from frcnn.errors import import_extra
 from frcnn.inference.card import Card
 from frcnn.inference.onnx_model import INPUT, OUTPUTS
 from frcnn.inference.pipeline import Pipeline

@@ -12,9 +12,9 @@ import numpy as np
 
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.images import read_image
-from frcnn.extras import import_extra
+from frcnn.errors import import_extra
 from frcnn.inference.onnx_model import INPUT
-from frcnn.progress import Bar
+from frcnn.terminal import Bar
 
 # Each part's nodes, by the names that tracing gives them. All else stays in float: the layers that give scores and box
 # offsets, attention, a transformer's patch embedding and residual stream, and all box arithmetic.

@@ -16,7 +16,7 @@ from frcnn.evaluation.metrics import score
 from frcnn.evaluation.results import Results
 from frcnn.inference.detector import Detector
 from frcnn.model.structures import Detections
-from frcnn.progress import Bar
+from frcnn.terminal import Bar
 
 
 class Outcome(NamedTuple):

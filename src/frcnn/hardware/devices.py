@@ -10,8 +10,7 @@ import torch
 
 from frcnn import shell, terminal
 from frcnn.config.settings import Trainer
-from frcnn.errors import UserError, first_line
-from frcnn.extras import require_torchvision
+from frcnn.errors import UserError, first_line, require_torchvision
 from frcnn.terminal import plural
 
 _PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}

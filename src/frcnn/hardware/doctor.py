@@ -10,8 +10,7 @@ import torch
 
 from frcnn import terminal
 from frcnn.config.dotted import Config
-from frcnn.errors import UserError, first_line
-from frcnn.extras import require_torchvision
+from frcnn.errors import UserError, first_line, require_torchvision
 from frcnn.hardware import devices
 from frcnn.ops.machine import usable_cores
 

@@ -24,10 +24,10 @@ from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import load_detector
 from frcnn.inference.predicting import detect_in_catalog
-from frcnn.outputs import OutputFolder
 from frcnn.runs import description
 from frcnn.runs.checkpoint import read_outline
 from frcnn.runs.finding import followed, peek_at_facts
+from frcnn.runs.outputs import OutputFolder
 
 _SPLITS = ("train", "val", "test")
 _PLACES = ("root", *_SPLITS, "images")

@@ -15,9 +15,9 @@ from frcnn.errors import UserError
 from frcnn.evaluation import comparison
 from frcnn.evaluation.comparison import Comparison, Contender
 from frcnn.inference.candidate import FOR_MODELS, Candidate
-from frcnn.outputs import output_folder
 from frcnn.reporting.comparison import write_comparison
 from frcnn.runs.finding import best_of, newest_save
+from frcnn.runs.outputs import output_folder
 
 
 def compare(job: Job[CompareSettings], backbone: nn.Module | None = None) -> Comparison:

@@ -16,8 +16,8 @@ from frcnn.evaluation.results import Results
 from frcnn.evaluation.results_file import write_results
 from frcnn.evaluation.thresholds import Threshold, chosen_threshold, class_thresholds
 from frcnn.inference.candidate import Candidate
-from frcnn.outputs import OutputFolder, output_folder
 from frcnn.reporting.report import write_report
+from frcnn.runs.outputs import OutputFolder, output_folder
 
 
 def evaluate(job: Job[EvalSettings], backbone: nn.Module | None = None) -> Metrics:

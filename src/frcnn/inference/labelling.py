@@ -15,7 +15,7 @@ from frcnn.files import UniqueNames
 from frcnn.inference.card import Card
 from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import Source
-from frcnn.outputs import OutputFolder
+from frcnn.runs.outputs import OutputFolder
 
 LABEL_FORMATS = {"coco": "images", "voc": "JPEGImages", "yolo": "images"}  # and the folder of each one's pictures
 _SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader drops

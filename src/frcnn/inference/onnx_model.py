@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from frcnn.errors import UserError
-from frcnn.extras import import_extra
+from frcnn.errors import UserError, import_extra
 from frcnn.inference.card import Card
 from frcnn.model.structures import Detections
 

@@ -17,7 +17,7 @@ from frcnn.inference.prediction import Prediction, drawn_on
 from frcnn.inference.sources import Source
 from frcnn.inference.streaming import Shot
 from frcnn.inference.video import VideoWriter
-from frcnn.outputs import OutputFolder
+from frcnn.runs.outputs import OutputFolder
 
 PREDICTIONS, DRAWN = "predictions.jsonl", "drawn"
 _JPEG_SUFFIXES = (".jpg", ".jpeg")

@@ -17,9 +17,9 @@ from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import find_sources
 from frcnn.inference.streaming import Shot, Stream
 from frcnn.inference.threads import write_behind
-from frcnn.outputs import output_folder
-from frcnn.progress import Bar
 from frcnn.runs.description import announced_checkpoint
+from frcnn.runs.outputs import output_folder
+from frcnn.terminal import Bar
 
 
 def predict(job: Job[PredictSettings]) -> None:

@@ -5,7 +5,7 @@ from frcnn.datasets.images import read_image
 from frcnn.evaluation.classes import class_places, relabelled
 from frcnn.evaluation.results import Results
 from frcnn.inference.detector import Detector
-from frcnn.progress import Bar
+from frcnn.terminal import Bar
 
 
 def detect_in_catalog(

@@ -13,8 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from frcnn.errors import UserError
-from frcnn.extras import import_extra
+from frcnn.errors import UserError, import_extra
 from frcnn.inference.inputs import ImageLike, to_pixels
 from frcnn.reporting.drawing import draw_boxes
 

@@ -11,7 +11,7 @@ from torchvision.ops import box_iou
 
 from frcnn.data.tiles import check_tile_count, tile_starts
 from frcnn.model.structures import Detections
-from frcnn.progress import Bar
+from frcnn.terminal import Bar
 
 _SAME_OBJECT = 0.5  # IoU of two boxes, within the area that both their views cover
 _EDGE_MARGIN = 0.01  # of a tile's side: a box that ends this near a seam may go on beyond it

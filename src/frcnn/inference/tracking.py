@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from frcnn.extras import import_extra
+from frcnn.errors import import_extra
 from frcnn.inference.prediction import Prediction
 
 _UNCONFIRMED = -1  # ByteTrack's id for what it has seen in one frame only

@@ -10,8 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 from PIL import Image
 
 from frcnn.addresses import Address, masked
-from frcnn.errors import UserError
-from frcnn.extras import import_extra
+from frcnn.errors import UserError, import_extra
 from frcnn.inference.mac_camera import MacCamera
 
 VIDEO_SUFFIXES = frozenset(

@@ -17,9 +17,9 @@ from frcnn.legacy.optimizer import SavedOptimizer
 from frcnn.legacy.schedule import DEFAULT_DECAY_STEP, DEFAULT_EPOCHS, PASSES, milestones
 from frcnn.legacy.source import Source, parse_source
 from frcnn.legacy.summary import summary
-from frcnn.outputs import Guard, output_file
 from frcnn.runs.checkpoint import Checkpoint, peek, read_tensor_file, write_checkpoint
 from frcnn.runs.identity import normalised
+from frcnn.runs.outputs import Guard, output_file
 
 
 def import_checkpoint(job: Job[ImportSettings]) -> None:

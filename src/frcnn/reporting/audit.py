@@ -18,9 +18,9 @@ from frcnn.datasets.images import read_picture
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.datasets.layout.tree import stem_of
 from frcnn.errors import UserError
-from frcnn.outputs import OutputFolder
 from frcnn.reporting import pages
 from frcnn.reporting.drawing import class_colour, draw_boxes
+from frcnn.runs.outputs import OutputFolder
 
 _PICTURE_SIDE = 520
 _SAMPLES = 6  # pictures of each split, and of images with findings

@@ -60,7 +60,7 @@ def read_tensor_file(path: Path) -> Any:
 def _load(file: BinaryIO) -> Any:
     import torch
 
-    from frcnn.unzipped_file import read_unzipped
+    from frcnn.model.unzipped_file import read_unzipped
 
     try:
         return torch.load(file, map_location="cpu", weights_only=True)

@@ -18,23 +18,24 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
-from frcnn.files import beside_if_locked, write_file
-from frcnn.outputs import Guard
+from frcnn.files import beside_if_locked, head, json_object, starts_with, write_file
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek
-from frcnn.signatures import head, is_metrics, is_page, starts_with
+from frcnn.runs.outputs import Guard
 
 _LOCK = ".lock"
 _CONFIG_HEADER = (
     b"# A record of this run's settings. Resuming reads them from the checkpoint: editing this changes nothing.\n"
 )
+_PAGE = re.compile(rb"<!doctype html>.*img-src data:", re.DOTALL)
+_METRICS_FIELDS = {"AP", "AP50", "AP_small", "AR_large", "objects", "per_class"}
 _LOG_LINE = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d Run folder: ", re.MULTILINE)
 _FOLDERS = ("checkpoints", "tensorboard")
 # The files beside those folders, each with the way to tell it from a user's file of that name.
 _FILES: dict[str, Callable[[Path], bool]] = {
     "config.yaml": lambda file: starts_with(file, _CONFIG_HEADER),
     "train.log": lambda file: _LOG_LINE.search(head(file, 1 << 20)) is not None,
-    "metrics.json": is_metrics,
-    "report.html": is_page,
+    "metrics.json": lambda file: json_object(file).keys() >= _METRICS_FIELDS,
+    "report.html": lambda file: _PAGE.match(head(file)) is not None,
 }
 _held: list[os.stat_result] = []  # the lock files of this process
 IN_TRAINING = "This was raised after training had begun."  # a note on an exception

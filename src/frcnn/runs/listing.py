@@ -22,12 +22,11 @@ from frcnn.config.released import chosen_keys
 from frcnn.config.section import Kind
 from frcnn.config.settings import RunsSettings
 from frcnn.errors import UserError
-from frcnn.files import newest
-from frcnn.outputs import OutputFolder, output_file
+from frcnn.files import json_object, newest
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, read_outline
 from frcnn.runs.finding import last_of, newest_save, runs_below, search
 from frcnn.runs.folder import has_config, is_in_use
-from frcnn.signatures import json_object
+from frcnn.runs.outputs import OutputFolder, output_file
 
 Row = dict[str, Any]  # by column; None where a run has no such figure
 

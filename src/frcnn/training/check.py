@@ -12,8 +12,8 @@ from frcnn.data.object_sizes import cap_misfits, size_misfits
 from frcnn.datasets.conversion import Conversion
 from frcnn.datasets.dataset import audit_dataset
 from frcnn.datasets.findings import ERROR, Kind
-from frcnn.outputs import output_folder
 from frcnn.reporting.audit import write_audit
+from frcnn.runs.outputs import output_folder
 from frcnn.training.derive import derive_settings, describe_tiles
 
 _FILES_SHOWN = 20

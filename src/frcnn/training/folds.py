@@ -24,9 +24,9 @@ from frcnn.evaluation.results_file import read_results, write_results
 from frcnn.inference.loading import load_detector
 from frcnn.inference.predicting import detect_in_catalog
 from frcnn.legacy.training import with_imports
-from frcnn.outputs import OutputFolder
 from frcnn.runs.finding import FOLDS
 from frcnn.runs.identity import as_requested
+from frcnn.runs.outputs import OutputFolder
 from frcnn.training.derive import SCALE_KEYS, derive_settings
 from frcnn.training.parts import Parts
 from frcnn.training.train import train

@@ -20,8 +20,7 @@ from frcnn.config.code import entries, instantiate, is_code
 from frcnn.config.dotted import Config, within
 from frcnn.config.keys import flatten
 from frcnn.config.settings import TrainSettings
-from frcnn.errors import Stopped, UserError, first_line
-from frcnn.extras import import_extra
+from frcnn.errors import Stopped, UserError, first_line, import_extra
 from frcnn.runs.moving_folder import MovingFolder
 
 _LOGGED_SECTIONS = ("seed", "weights", "module", "model", "optim", "data", "trainer", "ema", "early_stopping")

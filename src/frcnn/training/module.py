@@ -23,6 +23,7 @@ from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.provenance import packed
 from frcnn.errors import UserError
+from frcnn.files import user_cache
 from frcnn.hardware import ranks
 from frcnn.inference.building import build_model, build_resize, copied
 from frcnn.inference.card import Card
@@ -44,7 +45,6 @@ from frcnn.training.loggers import log_settings
 from frcnn.training.optim import build_optimizer, clip_gradient_norm, learning_rate, scale_rates, set_rate
 from frcnn.training.schedule import RunLength
 from frcnn.training.validation import Scores, Validated, score_pass
-from frcnn.user_cache import user_cache
 
 _THRESHOLDS = ("threshold", "class_thresholds")
 _PART_OF_THE_MODEL = ("pixel_range", "tile")  # the keys of `data` that say how it sees a picture

@@ -22,8 +22,8 @@ from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, completed, score, shown_interval
 from frcnn.evaluation.suspects import Kind, Suspect, corrected, find_suspects
 from frcnn.inference.candidate import Candidate, Split
-from frcnn.outputs import OutputFolder, output_folder
 from frcnn.reporting.review import write_review
+from frcnn.runs.outputs import OutputFolder, output_folder
 from frcnn.training.folds import cross_validate
 from frcnn.training.parts import Parts
 

@@ -1,6 +1,5 @@
 """What a run comes to: the object that `frcnn.train` returns, and the closing lines."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from frcnn.config.settings import TrainSettings
 from frcnn.datasets.dataset import Dataset
 from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, summary
-from frcnn.files import newest
+from frcnn.files import json_object, newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
 from frcnn.runs.checkpoint import BEST, LAST
 from frcnn.runs.finding import last_of, peek_at_facts
 from frcnn.runs.plan import Saved, resume_command
-from frcnn.signatures import is_metrics
 from frcnn.training.history import VALIDATION_LOSS, Entry
 
 
@@ -37,7 +35,7 @@ class Run:
         best, last = (newest(last_of(folder).with_name(name)) for name in (BEST, LAST))
         facts, entry = peek_at_facts(last), _best(folder)
         file = newest(folder / "metrics.json")
-        metrics = json.loads(file.read_bytes()) if is_metrics(file) else dict(entry)
+        metrics = written if "per_class" in (written := json_object(file)) else dict(entry)
         return cls(
             folder=folder,
             state=state or ("stopped" if facts and not facts["finished"] else "finished"),

@@ -14,11 +14,9 @@ from typing import BinaryIO
 from frcnn import shell
 from frcnn.config.settings import FindsRun, WritesOut
 from frcnn.errors import RunError, UserError
-from frcnn.files import explained_write, replacing, write_file
+from frcnn.files import LEDGER, explained_write, replacing, starts_with, write_file
 from frcnn.runs.checkpoint import is_resumable
-from frcnn.signatures import released_outputs, starts_with
 
-LEDGER = ".frcnn-outputs"
 _LEDGER_HEADER = b"# The files that frcnn wrote here, with their checksums. It replaces no others.\n"
 _GROWING = "growing"  # in place of the checksum of a file that is still being written
 
@@ -168,8 +166,6 @@ class OutputFolder:
         """By name. A kill may have come between listing a file and replacing it, so earlier checksums count too."""
         checksums: dict[str, set[str]] = defaultdict(set)
         if not _is_ledger(self.path / LEDGER):
-            for file in released_outputs(self.path):
-                checksums[self._name(file)].add(_checksum(file))
             return checksums
         for line in (self.path / LEDGER).read_bytes().splitlines()[1:]:
             with suppress(ValueError, TypeError):  # a full disk may have cut the last line
