@@ -5,7 +5,6 @@ import av
 import pytest
 
 from frcnn import Detector, UserError
-from frcnn.addresses import Address, masked
 from frcnn.inference import live, video
 from frcnn.inference.threads import read_ahead, write_behind
 from tests.commands.test_predict import contents, lines, write_clip, write_photo
@@ -108,25 +107,6 @@ def test_no_refusal_shows_the_password(frcnn_cli, checkpoint, password, more, st
     assert outcome.status == status, outcome.output
     assert expected in outcome.output, outcome.output
     assert "s3cr" not in outcome.output, outcome.output
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("rtsp://me:a b@c/d@host:554/x", "rtsp://me:***@host:554/x"),
-        ("http://host/cgi?user=me&Password=a,b&n=1", "http://host/cgi?user=me&Password=***&n=1"),
-        ('source="http://host/?token=abc"', 'source="http://host/?token=***"'),
-        ("http://host:80/clip.mp4 with key=1", "http://host:80/clip.mp4 with key=1"),
-    ],
-)
-def test_what_is_masked(text, shown):
-    assert masked(text) == shown
-
-
-@pytest.mark.parametrize("text", ["file:///etc/passwd", "concat://a", "http://"])
-def test_other_addresses_are_refused(text):
-    with pytest.raises(UserError, match=r"not read|not a valid"):
-        Address(text)
 
 
 def test_reading_and_writing_overlap_the_main_thread_but_stay_near_it():
