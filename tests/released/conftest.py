@@ -12,14 +12,21 @@ FILES = Path(__file__).parent / "files"
 
 @pytest.fixture
 def project(frcnn_cli, tmp_path):
-    """The working directory holds a copy of what version 0.1.0 left: data, a stopped and a finished run, exports."""
+    """The working directory holds a copy of what 81edc1a left: data, a stopped and a finished run, exports."""
     shutil.copytree(FILES, tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+@pytest.fixture
+def vit_project(frcnn_cli, tmp_path):
+    """Likewise of 5123721: the default's design on a tiny transformer, with a held-out validation split."""
+    shutil.unpack_archive(FILES.with_name("5123721.tar.xz"), tmp_path, filter="data")
     return tmp_path
 
 
 @pytest.fixture(scope="session")
 def released_environment(tmp_path_factory):
-    """For a process that is to run version 0.1.0."""
+    """For a process that is to run 81edc1a."""
     if not (REPOSITORY / ".git").exists():
         pytest.skip("needs a clone")
     folder = tmp_path_factory.mktemp("released")

@@ -1,4 +1,4 @@
-"""Checkpoints, exports and run folders of version 0.1.0 do what they did, whatever the defaults have become."""
+"""Checkpoints, exports and run folders of earlier releases do what they did, whatever the defaults have become."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from frcnn.config.keys import flatten
 from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.runs.plan import Plan
 from tests.released.conftest import FILES
-from tests.released.make import COMMAND, MODELS, PICTURE
+from tests.released.make import COMMAND, FRAME, MODELS, PICTURE, VIT_COMMAND
 from tests.training.harness import differences, stop_after, train
 
 STOPPED, FINISHED = Path("runs/stopped/checkpoints/last.ckpt"), Path("finished/checkpoints/last.ckpt")
@@ -33,7 +33,7 @@ def change_defaults(tmp_path_factory, monkeypatch):
 
     def change():
         conf = shutil.copytree(CONF, tmp_path_factory.mktemp("later") / "conf")
-        for module in ("commands.hydra_app.app", "commands.hydra_app.jobs", "config.composing"):
+        for module in ("cli.app", "cli.jobs", "config.composing"):
             monkeypatch.setattr(f"frcnn.{module}.CONF", conf)
         settings = yaml.safe_load((conf / "train.yaml").read_text())
         settings["defaults"] = [{"optim": "sgd"} if "optim" in entry else entry for entry in settings["defaults"]]
@@ -59,10 +59,20 @@ def plan_of(frcnn_cli, monkeypatch):
     return plan_of
 
 
+def share_of_the_way_missed(before, then, now):
+    start, end, ours = (
+        torch.cat([weight.flatten() for weight in each["state_dict"].values() if weight.is_floating_point()])
+        for each in (before, then, now)
+    )
+    return (ours - end).norm() / (end - start).norm()
+
+
+@pytest.mark.parametrize(("files", "image"), [("project", PICTURE), ("vit_project", FRAME)])
 @pytest.mark.parametrize("model", MODELS)
-def test_each_model_predicts_what_it_did(model):
-    then = json.loads((FILES / "predictions.json").read_text())[model]
-    now = Detector.load(FILES / model, device="cpu")(FILES / PICTURE, threshold=0)
+def test_each_model_predicts_what_it_did(request, files, image, model):
+    request.getfixturevalue(files)
+    then = json.loads(Path("predictions.json").read_text())[model]
+    now = Detector.load(model, device="cpu")(image, threshold=0)
     assert now.scores[:10].tolist() == pytest.approx(then["scores"], abs=1e-5)
     assert now.names[:10] == then["names"]
     distances = torch.cdist(torch.tensor(then["boxes"]), now.boxes, p=float("inf")).amin(1)
@@ -91,12 +101,38 @@ def test_the_stopped_run_ends_as_it_did_although_the_defaults_have_changed(
     assert now["frcnn"]["config"]["model"]["novelty"] == "old"
     for section in ("model", "optim", "ema", "seed"):
         assert now["frcnn"]["config"][section] == then["frcnn"]["config"][section]
-    start, end, ours = (
-        torch.cat([weight.flatten() for weight in each["state_dict"].values() if weight.is_floating_point()])
-        for each in (before, then, now)
-    )
-    assert (ours - end).norm() < 0.05 * (end - start).norm()  # the slow test below is exact
+    assert share_of_the_way_missed(before, then, now) < 0.05  # the slow test below is exact
     assert "has already finished" in frcnn_cli(*command).output
+
+
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param(("train", "ckpt_path=last"), marks=pytest.mark.slow), (*VIT_COMMAND, "ckpt_path=auto")],
+    ids=["last", "auto"],
+)
+def test_the_stopped_transformer_run_keeps_its_held_out_split_and_ends_as_it_did(vit_project, frcnn_cli, command):
+    before, then = read_checkpoint(STOPPED), read_checkpoint(FINISHED)
+    status, output = frcnn_cli(*command)
+    assert status == 0, output
+    assert "Resuming at epoch 2, step 8" in output, output
+    assert "have changed since the checkpoint" not in output
+
+    now = read_checkpoint(STOPPED)
+    assert now["global_step"] == then["global_step"] == 12
+    for name in ("data_fingerprint", "classes", "finished"):
+        assert now["frcnn"][name] == then["frcnn"][name]
+    assert now["frcnn"]["config"]["model"]["max_detections"] == 100
+    assert share_of_the_way_missed(before, then, now) < 0.05
+
+
+def test_the_finished_transformer_run_is_scored_on_the_images_that_it_held_out(vit_project, frcnn_cli):
+    status, output = frcnn_cli("eval", "ckpt_path=best", "run_dir=finished", "out=scores")
+    assert status == 0, output
+    then, now = (json.loads(Path(folder, "metrics.json").read_text()) for folder in ("finished", "scores"))
+    for name in ("images", "objects", "max_detections"):
+        assert now[name] == then[name]
+    for name, row in then["per_class"].items():
+        assert now["per_class"][name]["objects"] == row["objects"]
 
 
 def test_auto_still_tells_an_old_run_from_other_commands(project, plan_of, change_defaults):
@@ -140,7 +176,9 @@ def test_every_key_added_since_has_a_value_for_old_runs():
 
 @pytest.mark.slow
 def test_the_stopped_run_ends_bit_for_bit_as_under_the_released_code(frcnn_cli, released_environment, monkeypatch):
-    subprocess.run([sys.executable, FILES.with_name("make.py"), "project"], env=released_environment, check=True)
+    subprocess.run(
+        [sys.executable, FILES.with_name("make.py"), "81edc1a", "project"], env=released_environment, check=True
+    )
     monkeypatch.chdir("project")
     today = {"env": os.environ | {"OMP_NUM_THREADS": "1"}, "check": True}
     subprocess.run([sys.executable, "-m", "frcnn", *COMMAND, "ckpt_path=auto"], **today)

@@ -9,7 +9,7 @@ from typing import Any, cast
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, updated
 from frcnn.config.job import Job
-from frcnn.config.keys import DATA_PATH_KEYS, flatten
+from frcnn.config.keys import DATA_PATH_KEYS, PATH_KEYS, flatten
 from frcnn.config.settings import FindsRun, TrainSettings
 from frcnn.config.upgrade import upgraded
 from frcnn.errors import UserError
@@ -151,17 +151,18 @@ def shown(key: str, value: Any) -> str:
 
 
 def followed(config: Config, started_in: str | None) -> Config:
-    """`config`, with the data paths that have moved along with the working directory pointing to their new place."""
+    """`config`, with the paths that have moved along with the working directory pointing to their new place."""
 
-    def follow(value: Any) -> Any:
+    def follow(key: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [follow(item) for item in value]
-        if started_in is None or value is None or Path(value).exists() or not Path(value).is_relative_to(started_in):
+            return [follow(key, item) for item in value]
+        if not (started_in and isinstance(value, str) and Path(value).is_relative_to(started_in)):
             return value
         here = Path(value).relative_to(started_in)
-        return str(here.absolute()) if here.exists() else value
+        has_moved = not Path(value).exists() and (here.exists() or key not in DATA_PATH_KEYS)  # weights may be gone
+        return str(here.absolute()) if has_moved else value
 
-    return updated(config, {key: follow(value) for key, value in flatten(config).items() if key in DATA_PATH_KEYS})
+    return updated(config, {key: follow(key, value) for key, value in flatten(config).items() if key in PATH_KEYS})
 
 
 def runs_below(folder: Path, is_run: Callable[[Path], object], depth: int = _DEPTH) -> Iterator[Path]:
