@@ -13,7 +13,7 @@ from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.findings import Findings, Kind, some
 from frcnn.datasets.formats.text import Decoder
 from frcnn.datasets.inspection import Inspector
-from frcnn.datasets.layout.site import Source
+from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.vocabulary import fold
 from frcnn.terminal import plural
 

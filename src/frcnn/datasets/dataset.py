@@ -20,7 +20,7 @@ from frcnn.datasets.formats.reading import Conventions
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.holdout import hold_out
 from frcnn.datasets.inspection import Inspector
-from frcnn.datasets.layout.site import Source
+from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS, Layout
 from frcnn.datasets.provenance import picture_keys
 from frcnn.datasets.reading import Reader

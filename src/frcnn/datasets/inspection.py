@@ -15,8 +15,7 @@ import numpy as np
 from PIL import Image
 
 from frcnn.datasets.depth import PixelRange, common_range, used_range
-from frcnn.datasets.headers import PEEK, Header, read_header, read_header_if_small
-from frcnn.datasets.images import ImageError, opened, read_picture
+from frcnn.datasets.images import PEEK, Header, ImageError, opened, read_header, read_header_if_small, read_picture
 from frcnn.terminal import Bar
 
 _THUMBNAIL, _DETAIL = 16, 64  # sides at which pictures are compared: all of them, then the closest

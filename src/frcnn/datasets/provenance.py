@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.headers import Header
+from frcnn.datasets.images import Header
 
 # Different pictures in these formats may have the same length and the same ends, so their names count too.
 _UNCOMPRESSED = (".bmp", ".tif", ".tiff", ".ppm", ".pgm")

@@ -19,7 +19,7 @@ from frcnn.datasets.formats.reading import DRAWN_UPRIGHT, Conventions, Evidence,
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.finder import NotFound
-from frcnn.datasets.layout.site import Source
+from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.orientation import orientation_evidence, settle_orientation
 from frcnn.errors import UserError
 from frcnn.terminal import plural

@@ -13,8 +13,7 @@ from PIL import Image
 
 from frcnn import terminal
 from frcnn.datasets.depth import PixelRange
-from frcnn.datasets.headers import read_header
-from frcnn.datasets.images import ImageError, read_picture
+from frcnn.datasets.images import ImageError, read_header, read_picture
 from frcnn.errors import UserError
 from frcnn.inference.live import LiveReader
 from frcnn.inference.prediction import Prediction

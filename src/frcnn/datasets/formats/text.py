@@ -9,7 +9,7 @@ from pathlib import Path
 
 import chardet
 
-from frcnn.datasets import lfs
+from frcnn.datasets.images import LFS_POINTER_REASON, LFS_POINTER_START
 from frcnn.errors import UserError
 
 MAX_LABEL_FILE_BYTES = 64 << 20  # one image's labels, a file of names or of settings
@@ -73,8 +73,8 @@ def read_bytes(file: str | Path, limit: int = MAX_LABEL_FILE_BYTES) -> bytes:
         data = Path(file).read_bytes()
     except OSError as error:
         raise LabelError(file, error.strerror or str(error), "Check the file and its permissions.") from None
-    if data.startswith(lfs.POINTER_START):
-        raise LabelError(file, lfs.POINTER_REASON, "Git LFS must be installed for that.")
+    if data.startswith(LFS_POINTER_START):
+        raise LabelError(file, LFS_POINTER_REASON, "Git LFS must be installed for that.")
     return data
 
 

@@ -1,6 +1,8 @@
-"""Which sources make up train, val and test: those that the settings name, or else those that the layout shows."""
+"""Choosing the sources of each split: by the layout, or by what data.train, data.val and data.test name."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,11 +14,8 @@ from frcnn import shell
 from frcnn.datasets.findings import Findings, some
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, format_of
 from frcnn.datasets.formats.text import Decoder
-from frcnn.datasets.layout.candidates import alternatives, ambiguity, dataset_key, datasets, is_voc_year, relative
-from frcnn.datasets.layout.discovery import file_sources, find_sources, placed
 from frcnn.datasets.layout.lists import apply_lists, from_list, items_in
-from frcnn.datasets.layout.site import Site, Source
-from frcnn.datasets.layout.survey import Survey
+from frcnn.datasets.layout.sources import Site, Source, Survey, file_sources, find_sources, placed
 from frcnn.datasets.layout.tree import ARCHIVES, absolute
 from frcnn.datasets.vocabulary import fold, is_plain_split, role_of, roles_clash
 from frcnn.errors import UserError
@@ -272,3 +271,63 @@ def _folder(key: str, text: object, root: Path | None) -> Path:
             f"{key}: {path} is a file, not a folder.\n" + ("Unpack it first." if packed else f"Use {remedy}.")
         )
     return path
+
+
+def datasets(sources: list[Source]) -> dict[tuple[str, Path | None], list[Source]]:
+    grouped = defaultdict(list)
+    for source in sources:
+        grouped[dataset_key(source)].append(source)
+    return {key: _with_default_as_val(members) for key, members in grouped.items()}
+
+
+def _with_default_as_val(members: list[Source]) -> list[Source]:
+    """CVAT calls the images that were given no split `default`. Beside train, and without val, they are val."""
+    roles = {each.role for each in members}
+    if "train" not in roles or "val" in roles:
+        return members
+    return [
+        replace(each, role="val") if each.role is None and fold(each.name) == "default" else each for each in members
+    ]
+
+
+def alternatives(members: list[Source]) -> list[list[Source]]:
+    """Several sources, none of which is a split, are as many datasets."""
+    return [members] if any(each.role for each in members) else [[each] for each in members]
+
+
+def dataset_key(source: Source) -> tuple[str, Path | None]:
+    """The years of the VOC challenge are one dataset."""
+    return source.format, None if is_voc_year(source) else source.home
+
+
+def is_voc_year(source: Source) -> bool:
+    return source.format == "voc" and bool(re.fullmatch(r"voc20\d\d", fold(source.home.name)))
+
+
+def ambiguity(
+    what: str, split: str, options: list[list[Source]], root: Path | None, where: Path | None = None
+) -> UserError:
+    lines = [f"{where or root} holds {what}. Choose with one of these:"]
+    for members in options[:20]:
+        first = next((each for each in members if each.role == split), members[0])
+        others = [each for option in options if option is not members for each in option]
+        if first.site.tree.has_images_below(first.home) and not any(
+            each.location.is_relative_to(first.home) for each in others
+        ):
+            key, value = "data.root", shell.short_path(first.home)
+        elif all(each.format != first.format for each in others):
+            key, value = "data.format", first.format
+        else:
+            key, value = f"data.{split}", first.part or relative(root, first.location)
+        holds = some([relative(root, each.location) for each in members], 3)
+        lines.append(f"  {shell.join(shell.override(key, value))}  ({FORMATS[first.format].title}: {holds})")
+    if len({each.format for option in options for each in option}) == 1 and all(len(o) == 1 for o in options):
+        both = [option[0].part or relative(root, option[0].location) for option in options[:20]]
+        lines.append(f"If they belong together, join them: {shell.join(shell.override(f'data.{split}', both))}")
+    if not any(each.role for option in options for each in option):
+        lines.append("If they are splits of one dataset, name them in data.train, data.val and data.test.")
+    return UserError("\n".join(lines))
+
+
+def relative(root: Path | None, path: Path) -> str:
+    return path.relative_to(root).as_posix() if root and path.is_relative_to(root) else str(path)
