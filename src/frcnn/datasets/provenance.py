@@ -26,7 +26,7 @@ def picture_keys(catalog: Catalog, headers: Mapping[str, Header]) -> np.ndarray:
 
 
 def packed(*keys: Sequence[int] | np.ndarray) -> str:
-    """All of them as one text, which is quick to copy with a checkpoint's other facts."""
+    """All of them as one text, which is quick to copy with a checkpoint's other state."""
     joined = np.unique(np.concatenate([np.asarray(each, _KEY) for each in keys]))
     return base64.b64encode(joined.astype(_KEY).tobytes()).decode()
 

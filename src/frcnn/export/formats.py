@@ -20,7 +20,7 @@ from frcnn.files import write_file
 from frcnn.inference.card import Card
 from frcnn.inference.onnx_model import OnnxModel, is_onnx
 from frcnn.inference.pipeline import Pipeline, with_settings
-from frcnn.runs.checkpoint import Checkpoint, model_weights, peek
+from frcnn.runs.checkpoint import Checkpoint, RunState, model_weights, peek
 
 _ONNX_SIZES = ((480, 640), (501, 333), (97, 61), (300, 1400))  # height, width
 _METADATA_BYTES = 1 << 20  # it comes last in an ONNX file
@@ -90,8 +90,8 @@ def shifted_onnx(content: bytes, row: int, shift: float) -> OnnxModel:
 def export_torchvision(checkpoint: Checkpoint, file: Path, backbone: nn.Module | None) -> str:
     if backbone is not None:
         raise UserError("torchvision has no model with your own backbone.\nUse format=onnx or format=weights.")
-    pipeline, facts = _stock_pipeline(checkpoint, backbone), checkpoint["frcnn"]
-    settings = facts["config"]["model"]
+    pipeline, state = _stock_pipeline(checkpoint, backbone), RunState.of(checkpoint)
+    settings = state.config["model"]
     marked: Any = OrderedDict(state_dict_of(pipeline.model))
     marked._metadata = {_mark(marked): {}}  # the one place in a state dict that strict loading passes over
     content, weights = _saved_and_loaded(marked)
@@ -106,7 +106,7 @@ def export_torchvision(checkpoint: Checkpoint, file: Path, backbone: nn.Module |
         "from torchvision.models import detection",
         *stock.recipe,
         f"model.load_state_dict(torch.load({str(file)!r}), strict=True)",
-        f"names = {['background', *facts['classes']]!r}",
+        f"names = {['background', *state.classes]!r}",
     ]
     card = Card.from_checkpoint(checkpoint)
     recipe.append(f"threshold = {card.threshold!r}  # the lowest score to keep")

@@ -23,8 +23,7 @@ from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import tune_process
 from frcnn.inference.onnx_model import OnnxModel
-from frcnn.runs.checkpoint import Checkpoint
-from frcnn.runs.finding import peek_at_facts
+from frcnn.runs.checkpoint import Checkpoint, RunState, peek_state
 from frcnn.runs.outputs import Guard
 
 _FLOAT, _INT8 = "PyTorch, fp32", "ONNX Runtime, int8"
@@ -38,7 +37,7 @@ class Pictures(NamedTuple):
 
 def open_pictures(job: Job[ExportSettings], source: Path, card: Card, guard: Guard) -> Pictures:
     """From the checkpoint's own data, unless the job names other data."""
-    data, is_own = model_data(job, peek_at_facts(source) or {}, card)
+    data, is_own = model_data(job, peek_state(source), card)
     only_val = data["root"] is None and data["train"] is None and data["val"] is not None
     with where_it_was(data, is_own):
         dataset = open_dataset(data, splits=("val",) if only_val else ("train", "val"))
@@ -81,7 +80,7 @@ def int8_content(checkpoint: Checkpoint, backbone: nn.Module | None, catalog: Ca
 def loss_warning(original: Outcome, int8: Outcome, checkpoint: Checkpoint, keep_float: list[str]) -> str | None:
     if original.ap - int8.ap <= _WARNED_LOSS:
         return None
-    settings = checkpoint["frcnn"]["config"]["model"]
+    settings = RunState.of(checkpoint).config["model"]
     parts = [part for part in PARTS if part not in keep_float and settings.get(part, True)]
     more = f"'keep_float=[{','.join([*keep_float, *parts[:1]])}]'"
     return (

@@ -15,7 +15,7 @@ from frcnn.errors import import_extra
 from frcnn.inference.card import Card
 from frcnn.inference.onnx_model import INPUT, OUTPUTS
 from frcnn.inference.pipeline import Pipeline
-from frcnn.runs.checkpoint import Checkpoint
+from frcnn.runs.checkpoint import Checkpoint, RunState
 
 _OPSET = 17
 _OF_THIS_MACHINE = ("pretrained", "vit.file", "tuned")
@@ -63,14 +63,14 @@ def describe(model: Any, checkpoint: Checkpoint, *, precision: str) -> None:
         " Unless 'tile' is null, the graph is for one square of that many pixels: cut the picture into such squares, "
         "overlapping by an eighth, add each one's corner to its boxes, and merge them by NMS at 'nms_iou'."
     )
-    settings = flatten(checkpoint["frcnn"]["config"]["model"])
-    facts = {
+    settings = flatten(RunState.of(checkpoint).config["model"])
+    details = {
         "input_size": {key: settings[key] for key in ("min_size", "max_size")},
         "precision": precision,
         "settings": {key: value for key, value in settings.items() if key not in _OF_THIS_MACHINE},
         "frcnn_version": importlib.metadata.version("frcnn"),
     }
-    metadata = Card.from_checkpoint(checkpoint).metadata() | {key: json.dumps(value) for key, value in facts.items()}
+    metadata = Card.from_checkpoint(checkpoint).metadata() | {key: json.dumps(value) for key, value in details.items()}
     import_extra("onnx", extra="onnx").helper.set_model_props(model, metadata)
 
 

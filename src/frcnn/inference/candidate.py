@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +25,8 @@ from frcnn.inference.detector import Detector
 from frcnn.inference.loading import load_detector
 from frcnn.inference.predicting import detect_in_catalog
 from frcnn.runs import description
-from frcnn.runs.checkpoint import read_outline
-from frcnn.runs.finding import followed, peek_at_facts
+from frcnn.runs.checkpoint import RunState, peek_state
+from frcnn.runs.finding import followed
 from frcnn.runs.outputs import OutputFolder
 
 _SPLITS = ("train", "val", "test")
@@ -59,7 +59,7 @@ class Candidate:
     job: Job[ScoresSplit]
     file: Path
     detector: Detector | None = None  # None for a results file
-    facts: Config = field(default_factory=dict)  # a checkpoint's "frcnn" entry
+    state: RunState | None = None  # of a checkpoint
 
     @classmethod
     def open(cls, job: Job[ScoresSplit], backbone: nn.Module | None = None) -> "Candidate":
@@ -67,7 +67,7 @@ class Candidate:
             raise UserError("data.tile is for training.\nUse tile=N to search in other tiles than the model's own.")
         if job.settings.detections is None:
             file = description.announced_checkpoint(job.settings, job.run_keys)
-            return cls(job, file, load_detector(file, job.settings, backbone), peek_at_facts(file) or {})
+            return cls(job, file, load_detector(file, job.settings, backbone), peek_state(file))
         if unused := [key for key in job.given if within(key, *FOR_MODELS)]:
             raise UserError(
                 f"{unused[0]} is for running a model, and a results file is scored as it is.\nLeave it out."
@@ -96,15 +96,15 @@ class Candidate:
             if within(key, "model", "tile_overlap", "size", "proposals")
         }
         used |= {"tile": card.tile if settings.tile is None else settings.tile}
-        trained = description.about(self.facts, read_outline(self.file).get("global_step", 0)) if self.facts else {}
+        trained = description.about(self.state) if self.state else {}
         detecting = " ".join(shell.override(key, value) for key, value in used.items() if value is not None)
         return {"File": self.name, **trained, "Detecting with": detecting}
 
     def open_split(self, out: OutputFolder) -> Split:
         """The split that the job names: of the checkpoint's own data, unless the job names other data."""
-        job, facts, name = self.job, self.facts, _split_name(self.job)
-        data, is_own = model_data(job, facts, self.detector.card if self.detector else None)
-        as_trained = is_own or (name == "val" and _holds_own_validation(data, facts))
+        job, state, name = self.job, self.state, _split_name(self.job)
+        data, is_own = model_data(job, state, self.detector.card if self.detector else None)
+        as_trained = is_own or (name == "val" and _holds_own_validation(data, state))
         with where_it_was(data, is_own):
             dataset = open_dataset(data, splits=(name,), need_images=self.detector is not None, as_trained=as_trained)
         terminal.say(dataset.describe())
@@ -122,16 +122,20 @@ class Candidate:
 
     def exposure(self, split: Split) -> str:
         """Says how many of the pictures the model was trained on; empty if none, or if that is not known."""
+        if self.state is None:
+            return ""
         pictures = split.dataset.pictures[split.name]
-        seen = int(np.isin(pictures, np.array(unpacked(self.facts.get("trained_on", "")), pictures.dtype)).sum())
-        if split.catalog.fingerprint() == (self.facts.get("data_fingerprint") or {}).get("train"):
+        seen = int(np.isin(pictures, np.array(unpacked(self.state.trained_on or ""), pictures.dtype)).sum())
+        if split.catalog.fingerprint() == self.state.data_fingerprint.get("train"):
             seen = len(pictures)  # version 0.1.0 kept no list
         return f"{self.name} was trained on {seen:,} of these {len(pictures):,} pictures" if seen else ""
 
 
-def model_data(job: Job[ScoresSplit | ExportSettings], facts: Config, card: Card | None) -> tuple[Config, bool]:
-    """The data settings for a model with these facts, and whether they name the data that it was trained on."""
-    own = followed(facts["config"], facts["requested"].get("started_in"))["data"] if facts else None
+def model_data(
+    job: Job[ScoresSplit | ExportSettings], state: RunState | None, card: Card | None
+) -> tuple[Config, bool]:
+    """The data settings for a model with this state, and whether they name the data that it was trained on."""
+    own = followed(state.config, state.started_in)["data"] if state else None
     data = _data_settings(job, own)
     if card is not None and "data.pixel_range" not in job.given:  # whatever values these pictures use
         data = data | {"pixel_range": card.pixel_range or "full"}
@@ -178,9 +182,9 @@ def _data_settings(job: Job[ScoresSplit | ExportSettings], own: Config | None) -
     return updated(own, given)
 
 
-def _holds_own_validation(data: Config, facts: Config) -> bool:
+def _holds_own_validation(data: Config, state: RunState | None) -> bool:
     """Whether this is the checkpoint's data under another path. If it has only val, most of that was trained on."""
-    if data["root"] is not None and (fingerprint := (facts.get("data_fingerprint") or {}).get("val")):
+    if data["root"] is not None and state and (fingerprint := state.data_fingerprint.get("val")):
         with suppress(UserError):
             return open_dataset(data, splits=("val",), as_trained=True).splits["val"].fingerprint() == fingerprint
     return False

@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from frcnn.datasets.depth import PixelRange
 from frcnn.evaluation.analysis import DEFAULT_THRESHOLD
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold
-
-if TYPE_CHECKING:
-    from frcnn.runs.checkpoint import Checkpoint
+from frcnn.runs.checkpoint import Checkpoint, RunState
 
 
 class Card(NamedTuple):
@@ -24,19 +22,22 @@ class Card(NamedTuple):
     class_thresholds: dict[str, float] | None = None  # from validation
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: "Checkpoint") -> "Card":
-        facts = checkpoint["frcnn"]
-        model, threshold = facts["config"]["model"], facts.get("threshold")
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "Card":
+        return cls.from_state(RunState.of(checkpoint))
+
+    @classmethod
+    def from_state(cls, state: RunState) -> "Card":
+        model, threshold = state.config["model"], state.threshold
         return cls(
-            classes=tuple(facts["classes"]),
-            class_ids=tuple(facts["class_ids"]),
+            classes=tuple(state.classes),
+            class_ids=tuple(state.class_ids),
             threshold=DEFAULT_THRESHOLD if threshold is None else threshold,
             max_detections=model["max_detections"],
             score_floor=model["score_floor"],
             nms_iou=model["nms_iou"],
-            pixel_range=_as_range(facts["config"].get("data", {}).get("pixel_range")),
-            tile=facts["config"].get("data", {}).get("tile"),
-            class_thresholds=facts.get("class_thresholds"),
+            pixel_range=_as_range(state.config.get("data", {}).get("pixel_range")),
+            tile=state.config.get("data", {}).get("tile"),
+            class_thresholds=state.class_thresholds,
         )
 
     @classmethod

@@ -24,7 +24,7 @@ def compare(job: Job[CompareSettings], backbone: nn.Module | None = None) -> Com
     jobs = _one_job_each(job)
     out = output_folder(job.settings, "compare")
     first, second = candidates = [Candidate.open(each, backbone) for each in jobs]
-    split = (second if second.facts and not first.facts else first).open_split(out)
+    split = (second if second.state and not first.state else first).open_split(out)
     out.guard.add_inputs([first.file, second.file])
     summary, report = out.path / "compare.json", out.path / "report.html"
     out.claim(summary, report)

@@ -62,7 +62,7 @@ def _score_model(candidate: Candidate, settings: EvalSettings, threshold: Thresh
         catalog=catalog,
         results=results,
         metrics=metrics,
-        history=candidate.facts.get("history", []),
+        history=candidate.state.history if candidate.state else [],
         title=f"{candidate.name} on {split.name}",
         about=candidate.about() | {"Scored on": split.describe()},
         write=out.write,

@@ -15,7 +15,7 @@ from frcnn.errors import UserError
 from frcnn.inference.building import build_model, build_resize, copied
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.structures import Detections
-from frcnn.runs.checkpoint import Checkpoint, model_weights
+from frcnn.runs.checkpoint import Checkpoint, RunState, model_weights
 
 
 class Pipeline(nn.Module):
@@ -26,9 +26,9 @@ class Pipeline(nn.Module):
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, backbone: nn.Module | None = None) -> "Pipeline":
-        facts = checkpoint["frcnn"]
-        settings = Model(facts["config"]["model"])
-        model = build_model(settings, len(facts["classes"]), load_pretrained=False, backbone=copied(backbone))
+        state = RunState.of(checkpoint)
+        settings = Model(state.config["model"])
+        model = build_model(settings, len(state.classes), load_pretrained=False, backbone=copied(backbone))
         try:
             model.load_state_dict(model_weights(checkpoint))
         except RuntimeError as error:
@@ -68,7 +68,7 @@ def with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkp
     """
     given = {key: value for key, value in settings.items() if value is not None}
     check_values(given.items(), rules_of("predict"))
-    own = Model(checkpoint["frcnn"]["config"]["model"])
+    own = Model(RunState.of(checkpoint).config["model"])
     if size := given.pop("size", None):
         given |= {"min_size": size, "max_size": math.ceil(own.max_size * size / own.min_size)}
     if proposals := given.pop("proposals", None):

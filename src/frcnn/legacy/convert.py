@@ -14,7 +14,7 @@ from frcnn.legacy.optimizer import SavedOptimizer, one_logit
 from frcnn.legacy.schedule import PASSES
 from frcnn.legacy.source import Source
 from frcnn.model.detector import FasterRCNN
-from frcnn.runs.checkpoint import FORMAT_VERSION, WEIGHTS_PREFIX, Checkpoint
+from frcnn.runs.checkpoint import WEIGHTS_PREFIX, Checkpoint, RunState
 
 
 def convert(source: Source, requested: Config, classes: Classes) -> Checkpoint:
@@ -38,16 +38,13 @@ def convert(source: Source, requested: Config, classes: Classes) -> Checkpoint:
                 ],
             }
         ],
-        "frcnn": {
-            "format_version": FORMAT_VERSION,
-            "config": {key: value for key, value in requested.items() if key not in ("choices", "started_in")},
-            "requested": requested,
-            "classes": list(classes.names),
-            "class_ids": list(classes.ids),
-            "threshold": None,
-            "finished": False,
-            "cursor": {"epoch": PASSES * (source.next_epoch - 1), "images": 0},
-        },
+        "frcnn": RunState(
+            config={key: value for key, value in requested.items() if key not in ("choices", "started_in")},
+            requested=requested,
+            classes=list(classes.names),
+            class_ids=list(classes.ids),
+            cursor={"epoch": PASSES * (source.next_epoch - 1), "images": 0},
+        ).state_dict(),
     }
 
 

@@ -17,7 +17,7 @@ from frcnn.legacy.optimizer import SavedOptimizer
 from frcnn.legacy.schedule import DEFAULT_DECAY_STEP, DEFAULT_EPOCHS, PASSES, milestones
 from frcnn.legacy.source import Source, parse_source
 from frcnn.legacy.summary import summary
-from frcnn.runs.checkpoint import Checkpoint, peek, read_tensor_file, write_checkpoint
+from frcnn.runs.checkpoint import Checkpoint, RunState, peek_state, read_tensor_file, write_checkpoint
 from frcnn.runs.identity import normalised
 from frcnn.runs.outputs import Guard, output_file
 
@@ -36,7 +36,7 @@ def import_checkpoint(job: Job[ImportSettings]) -> None:
     checkpoint = imported_checkpoint(source, keys, listed=_listed(settings.classes), guard=guard)
     guard.check(target, _is_import)  # again, now that the data is known
     write_checkpoint(checkpoint, target)
-    terminal.say(_closing(checkpoint["frcnn"]["config"], target))
+    terminal.say(_closing(RunState.of(checkpoint).config, target))
 
 
 def imported_checkpoint(
@@ -85,8 +85,8 @@ def _config(source: Source, keys: Config) -> Config:
 
 def _is_import(file: Path) -> bool:
     """One that has not been trained further."""
-    facts = peek(file).get("frcnn")
-    return isinstance(facts, dict) and "history" not in facts
+    state = peek_state(file)
+    return state is not None and not state.data_fingerprint
 
 
 def _listed(classes: list[str | float] | str | None) -> list[str] | None:

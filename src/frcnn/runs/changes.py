@@ -11,6 +11,7 @@ from frcnn.config.keys import CODE_KEYS, DATA_PATH_KEYS, flatten, is_identity, k
 from frcnn.config.section import Kind
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
+from frcnn.runs.checkpoint import RunState
 from frcnn.runs.finding import shown
 from frcnn.runs.folder import vouches_for
 from frcnn.runs.identity import deciding, differences, replaced_length
@@ -79,16 +80,16 @@ def describe_change(key: str, before: Config, changes: Config) -> str:
     return f"{shown(key, changes[key])} (was {shown(key, lookup(before, key)).partition('=')[2]})"
 
 
-def check_data(facts: Config, classes: tuple[str, ...], fingerprints: dict[str, str], checkpoint: Path) -> None:
+def check_data(state: RunState, classes: tuple[str, ...], fingerprints: dict[str, str], checkpoint: Path) -> None:
     """Refuse other classes than the checkpoint's; report other labels."""
-    if list(classes) != facts["classes"]:
-        added, gone = sorted({*classes} - {*facts["classes"]}), sorted({*facts["classes"]} - {*classes})
+    if list(classes) != state.classes:
+        added, gone = sorted({*classes} - {*state.classes}), sorted({*state.classes} - {*classes})
         how = "; ".join(f"{word}: {', '.join(names)}" for word, names in (("new", added), ("gone", gone)) if names)
         raise UserError(
             f"the data's classes are not those of {shell.short_path(checkpoint)} ({how or 'their order differs'}).\n"
             f"Start a new run from its weights, with {_from_weights(checkpoint)}."
         )
-    saved = facts.get("data_fingerprint") or {}
+    saved = state.data_fingerprint
     if changed := [
         split for split, fingerprint in fingerprints.items() if saved.get(split, fingerprint) != fingerprint
     ]:

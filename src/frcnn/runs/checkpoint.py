@@ -1,4 +1,4 @@
-"""Reading and writing checkpoint files: Lightning's format, with our own facts under the key "frcnn".
+"""Reading and writing checkpoint files: Lightning's format, with the RunState under the key "frcnn".
 
 PyTorch is imported only where tensors are read or written, so that finding and listing runs starts at once.
 """
@@ -10,10 +10,12 @@ import struct
 import warnings
 import zipfile
 from collections import OrderedDict
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from frcnn import shell, terminal
+from frcnn.config.dotted import Config
 from frcnn.config.upgrade import upgraded
 from frcnn.errors import UserError
 from frcnn.files import replacing
@@ -27,6 +29,54 @@ LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of its name and extra field, which its content follows
 
 Checkpoint = dict[str, Any]
+Validation = dict[str, Any]  # its epoch (from 1), step, mean training loss and overall figures
+
+
+@dataclass(kw_only=True)
+class RunState:
+    """All that a checkpoint says of its run, apart from tensors. Nothing in it depends on the clock."""
+
+    config: Config  # the settings, with all that was derived
+    requested: Config = field(default_factory=dict)  # before that: later commands recognise the run by these
+    classes: list[str] = field(default_factory=list)
+    class_ids: list[int | str] = field(default_factory=list)
+    threshold: float | dict[str, float] | None = None
+    class_thresholds: dict[str, float] | None = None
+    data_fingerprint: dict[str, str] = field(default_factory=dict)  # by split; empty unless frcnn trained the weights
+    trained_on: str | None = None  # the images' keys, packed
+    step: int = 0  # stored as Lightning's "global_step"
+    cursor: Config | None = None  # the epochs done, and the images done of the next
+    history: list[Validation] = field(default_factory=list)
+    losses: tuple[float, int] = (0.0, 0)  # sum and count of the training losses since the last validation
+    finished: bool = False
+    logger_runs: Config = field(default_factory=dict)  # the run's ids at MLflow and W&B
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        """Of a checkpoint that `read_checkpoint` has checked and upgraded."""
+        stored = checkpoint["frcnn"] | {"step": checkpoint.get("global_step", 0)}
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    @classmethod
+    def found_in(cls, content: dict[str, Any]) -> Self | None:
+        """In what `peek` or `read_outline` returns; None if that is no checkpoint of ours."""
+        stored = content.get("frcnn")
+        if not isinstance(stored, dict) or not isinstance(stored.get("config"), dict):
+            return None
+        return cls.of(content | {"frcnn": upgraded(stored)})
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint's "frcnn" entry."""
+        unknown = [
+            name for name in ("requested", "data_fingerprint", "trained_on", "cursor") if not getattr(self, name)
+        ]
+        stored = {name: value for name, value in vars(self).items() if name not in ("step", *unknown)}
+        return {"format_version": FORMAT_VERSION, **stored}
+
+    @property
+    def started_in(self) -> str | None:
+        """The working directory of the command that wrote it."""
+        return self.requested.get("started_in")
 
 
 class DamagedCheckpoint(UserError):
@@ -89,8 +139,8 @@ def is_checkpoint(content: Any) -> bool:
 
 def as_checkpoint(checkpoint: Any, path: Path) -> Checkpoint:
     """The content of the file at `path`, checked and upgraded."""
-    facts = checkpoint.get("frcnn") if isinstance(checkpoint, dict) else None
-    if not isinstance(facts, dict):
+    stored = checkpoint.get("frcnn") if isinstance(checkpoint, dict) else None
+    if not isinstance(stored, dict):
         if isinstance(checkpoint, dict) and {"model", "pooling_mode"} <= checkpoint.keys():
             raise UserError(
                 f"{path} was written by faster-rcnn.pytorch.\n"
@@ -100,16 +150,16 @@ def as_checkpoint(checkpoint: Any, path: Path) -> Checkpoint:
             f"{path} is a PyTorch file, but not a checkpoint of frcnn.\n"
             "To start a run from a torchvision state dict, pass it as weights=FILE."
         )
-    if facts.get("format_version") != FORMAT_VERSION:
+    if (version := stored.get("format_version")) != FORMAT_VERSION:
         raise UserError(
-            f"{path} has checkpoint format {facts.get('format_version')!r}; this frcnn reads format {FORMAT_VERSION}.\n"
+            f"{path} has checkpoint format {version!r}; this frcnn reads format {FORMAT_VERSION}.\n"
             "Install the version of frcnn that wrote it, or a newer one."
         )
-    parts = {**facts, "state_dict": checkpoint.get("state_dict")}
+    parts = {**stored, "state_dict": checkpoint.get("state_dict")}
     for name, kind in {"state_dict": dict, "config": dict, "classes": list, "class_ids": list}.items():
         if not isinstance(parts.get(name), kind):
             raise DamagedCheckpoint(f"{path} is incomplete: it has no {name}.\nUse another checkpoint.")
-    return checkpoint | {"frcnn": upgraded(facts)}
+    return checkpoint | {"frcnn": upgraded(stored)}
 
 
 def read_newest(last: Path) -> tuple[Path, Checkpoint]:
@@ -142,6 +192,12 @@ def peek(path: Path) -> dict[str, Any]:
     except Exception:  # a damaged file can make the unpickler raise nearly anything
         return {}
     return content if isinstance(content, dict) else {}
+
+
+def peek_state(path: Path) -> RunState | None:
+    """The state of the run that wrote a file; None if it is damaged, or no run's."""
+    state = RunState.found_in(peek(path))
+    return state if state and state.requested else None
 
 
 def read_outline(path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import FindsRun
-from frcnn.runs.checkpoint import read_outline
+from frcnn.runs.checkpoint import RunState, read_outline
 from frcnn.runs.finding import find_checkpoint, shown
 from frcnn.runs.listing import SavedRun, data_place, saved_runs
 
@@ -25,17 +25,15 @@ def announced_checkpoint(settings: FindsRun, wanted: Config | None = None) -> Pa
 
 def announce(file: Path, settings: FindsRun) -> None:
     """Says which data, classes and score it has, and warns if it is unlikely to be the model that the user wants."""
-    outline = read_outline(file)
-    facts = outline.get("frcnn")
-    if not isinstance(facts, dict) or not isinstance(facts.get("classes"), list):
+    if (state := RunState.found_in(read_outline(file))) is None:
         return  # an .onnx file; or a damaged one, which loading explains
-    name, step = shell.short_path(file), outline.get("global_step", 0)
-    terminal.say(f"Model: {name}\n  {_origin(facts, step)}\n  {_classes(facts['classes'])}\n  {_score(facts, step)}")
+    name = shell.short_path(file)
+    terminal.say(f"Model: {name}\n  {_origin(state)}\n  {_classes(state.classes)}\n  {_score(state)}")
 
-    is_untrained = _is_untrained(facts, step)
-    is_scored = bool(_latest_validation(facts))
+    is_untrained = _is_untrained(state)
+    is_scored = bool(_latest_validation(state))
     is_found = settings.ckpt_path in ("best", "last") and settings.run_dir is None
-    better = _clearly_better(facts, Path(settings.runs_dir)) if is_untrained or (is_found and is_scored) else None
+    better = _clearly_better(state, Path(settings.runs_dir)) if is_untrained or (is_found and is_scored) else None
     warnings = [f"{name} is all but untrained."] * is_untrained
     if better is not None:
         warnings += [f"ckpt_path={settings.ckpt_path} means the newest run, not the best one."] * is_found
@@ -47,23 +45,24 @@ def announce(file: Path, settings: FindsRun) -> None:
         terminal.warn(" ".join(warnings))
 
 
-def about(facts: Config, step: int) -> dict[str, str]:
+def about(state: RunState) -> dict[str, str]:
     """For a page: the model, and the settings that it was trained with."""
-    config, requested = facts["config"], facts.get("requested") or {}
+    config, requested = state.config, state.requested
     chosen = [
         key for key in requested.get("chosen", ()) if is_identity(key) and not within(key, "choices", *DATA_PATH_KEYS)
     ]
     values = dict(requested.get("choices", {})) | {key: lookup(config, key) for key in (*_ALWAYS_STATED, *chosen)}
     settings = " ".join(shown(key, value) for key, value in values.items() if value not in (None, "default"))
-    return {"Model": _origin(facts, step), "Trained with": settings}
+    return {"Model": _origin(state), "Trained with": settings}
 
 
-def _origin(facts: Config, step: int) -> str:
-    model = lookup(facts, "config.model.name")
-    if "data_fingerprint" not in facts:
+def _origin(state: RunState) -> str:
+    model = lookup(state.config, "model.name")
+    if not state.data_fingerprint:
         return f"{model}, not trained by frcnn"
-    place = data_place(facts.get("config") or {})
-    return f"{model}, trained for {terminal.plural(step, 'step')} on {shell.short_path(place) if place else 'the demo'}"
+    place = data_place(state.config)
+    steps = terminal.plural(state.step, "step")
+    return f"{model}, trained for {steps} on {shell.short_path(place) if place else 'the demo'}"
 
 
 def _classes(classes: list[str]) -> str:
@@ -71,28 +70,28 @@ def _classes(classes: list[str]) -> str:
     return f"{terminal.plural(len(classes), 'class')}: {', '.join(map(str, classes[:_CLASSES_NAMED]))}{more}"
 
 
-def _latest_validation(facts: Config) -> Config:
-    entry = (facts.get("history") or [{}])[-1]
+def _latest_validation(state: RunState) -> Config:
+    entry = (state.history or [{}])[-1]
     return entry if entry.get("AP") is not None else {}
 
 
-def _score(facts: Config, step: int) -> str:
-    if not (entry := _latest_validation(facts)):
+def _score(state: RunState) -> str:
+    if not (entry := _latest_validation(state)):
         return "no validation score"
-    when = "" if entry["step"] == step else f" at step {entry['step']:,}"
+    when = "" if entry["step"] == state.step else f" at step {entry['step']:,}"
     return f"validation AP {entry['AP']:.3f}, AP50 {entry['AP50']:.3f}{when}"
 
 
-def _is_untrained(facts: Config, step: int) -> bool:
-    entry = _latest_validation(facts)
-    if entry and entry["step"] == step:
+def _is_untrained(state: RunState) -> bool:
+    entry = _latest_validation(state)
+    if entry and entry["step"] == state.step:
         return entry["AP50"] < _LEAST_AP50
-    is_from_scratch = "data_fingerprint" in facts and lookup(facts, "config.weights") is None
-    return is_from_scratch and step < _FEWEST_STEPS
+    is_from_scratch = bool(state.data_fingerprint) and lookup(state.config, "weights") is None
+    return is_from_scratch and state.step < _FEWEST_STEPS
 
 
-def _clearly_better(facts: Config, runs_dir: Path) -> SavedRun | None:
-    validation, own = lookup(facts, "data_fingerprint.val"), _latest_validation(facts).get("AP", 0.0)
+def _clearly_better(state: RunState, runs_dir: Path) -> SavedRun | None:
+    validation, own = state.data_fingerprint.get("val"), _latest_validation(state).get("AP", 0.0)
     peers = [
         run
         for run in saved_runs(runs_dir)
@@ -100,7 +99,7 @@ def _clearly_better(facts: Config, runs_dir: Path) -> SavedRun | None:
         and validation is not None
         and run.validation == validation
         and lookup(run.requested, "trainer.limit_val_batches")
-        in (None, lookup(facts, "config.trainer.limit_val_batches"))
+        in (None, lookup(state.config, "trainer.limit_val_batches"))
         and run.best.is_file()
     ]
     return max(peers, key=lambda run: run.scores["AP"], default=None)

@@ -4,18 +4,17 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, updated
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, PATH_KEYS, flatten
 from frcnn.config.settings import FindsRun, TrainSettings
-from frcnn.config.upgrade import upgraded
 from frcnn.errors import UserError
 from frcnn.files import newest
 from frcnn.runs import identity
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek, read_newest
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek_state, read_newest
 from frcnn.runs.identity import Difference
 
 FOLDS = "review-folds"  # the runs in it saw only a part of the data, so `best` and `last` never mean them
@@ -138,13 +137,6 @@ def read_last(run_dir: Path) -> tuple[Path, dict[str, Any]]:
     return read_newest(file)
 
 
-def peek_at_facts(file: Path) -> Config | None:
-    """A checkpoint's "frcnn" entry. Memory-mapped, so that a search through many runs reads none of their weights."""
-    facts = peek(file).get("frcnn")
-    is_whole = isinstance(facts, dict) and all(isinstance(facts.get(name), dict) for name in ("config", "requested"))
-    return upgraded(cast(Config, facts)) if is_whole else None
-
-
 def shown(key: str, value: Any) -> str:
     """As it would be typed."""
     return shell.override(key.removeprefix("choices."), value)
@@ -183,6 +175,6 @@ def _saved_at(run_dir: Path) -> tuple[int, str]:
 
 def _peek_at_request(run_dir: Path) -> Config | None:
     for name in (LAST, PREVIOUS, BEST):
-        if facts := peek_at_facts(newest(last_of(run_dir).with_name(name))):
-            return followed(facts["requested"], facts["requested"].get("started_in"))
+        if state := peek_state(newest(last_of(run_dir).with_name(name))):
+            return followed(state.requested, state.started_in)
     return None

@@ -18,12 +18,11 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, flatten, kind_of
-from frcnn.config.released import chosen_keys
 from frcnn.config.section import Kind
 from frcnn.config.settings import RunsSettings
 from frcnn.errors import UserError
 from frcnn.files import json_object, newest
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, read_outline
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, RunState, read_outline
 from frcnn.runs.finding import last_of, newest_save, runs_below, search
 from frcnn.runs.folder import has_config, is_in_use
 from frcnn.runs.outputs import OutputFolder, output_file
@@ -46,10 +45,13 @@ class SavedRun:
         return {name: outline[name] for name in ("frcnn", "global_step", "training_seconds") if name in outline}
 
     @cached_property
+    def saved(self) -> RunState:
+        return RunState.found_in(self.outline) or RunState(config={})
+
+    @cached_property
     def requested(self) -> Config:
         if self.outline:
-            requested = self.outline["frcnn"]["requested"]
-            return requested if "chosen" in requested else requested | {"chosen": chosen_keys(requested)}
+            return self.saved.requested
         with suppress(OSError, yaml.YAMLError):
             if isinstance(config := yaml.safe_load((self.folder / "config.yaml").read_bytes()), dict):
                 return config
@@ -60,13 +62,13 @@ class SavedRun:
         """Of its best validation."""
         metrics = json_object(newest(self.folder / "metrics.json"))
         scores = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        losses = [entry["val_loss"] for entry in lookup(self.outline, "frcnn.history") or () if "val_loss" in entry]
+        losses = [entry["val_loss"] for entry in self.saved.history if "val_loss" in entry]
         return scores | {"val_loss": min(losses, default=None)}
 
     @property
     def validation(self) -> str | None:
         """The same for runs whose validation pictures and labels are the same."""
-        return lookup(self.outline, "frcnn.data_fingerprint.val")
+        return self.saved.data_fingerprint.get("val")
 
     @property
     def best(self) -> Path:
@@ -78,7 +80,7 @@ class SavedRun:
             return "running"
         if not self.outline:
             return "damaged" if newest_save(self.folder) else "not saved"
-        return "finished" if self.outline["frcnn"].get("finished") else "stopped"
+        return "finished" if self.saved.finished else "stopped"
 
 
 def saved_runs(runs_dir: Path) -> list[SavedRun]:

@@ -7,6 +7,7 @@ from frcnn import shell
 from frcnn.config.dotted import Config
 from frcnn.config.keys import LENGTH_KEYS
 from frcnn.config.settings import TrainSettings
+from frcnn.runs.checkpoint import RunState
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,8 +15,7 @@ class Saved:
     """What a checkpoint says of its run; the tensors are left to Lightning."""
 
     file: Path
-    facts: Config  # the checkpoint's "frcnn" entry
-    step: int
+    state: RunState
     is_own: bool  # the run goes on in this checkpoint's folder; otherwise it forks
 
     @property
@@ -26,7 +26,8 @@ class Saved:
     @property
     def epoch(self) -> int:
         """The latest that has begun, counted from 1."""
-        return self.facts["cursor"]["epoch"] + bool(self.facts["cursor"]["images"])
+        assert self.state.cursor is not None
+        return self.state.cursor["epoch"] + bool(self.state.cursor["images"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +50,11 @@ class Plan:
     @property
     def logger_runs(self) -> Config:
         """The ids of this run at MLflow and W&B. A fork gets new ones."""
-        return self.saved.facts.get("logger_runs", {}) if self.saved and self.saved.is_own else {}
+        return self.saved.state.logger_runs if self.saved and self.saved.is_own else {}
 
     @property
     def is_finished(self) -> bool:
-        if self.saved is None or not self.saved.facts.get("finished"):
+        if self.saved is None or not self.saved.state.finished:
             return False
         return not self.changes.keys() & LENGTH_KEYS or self.is_past_end
 
@@ -63,17 +64,24 @@ class Plan:
         if self.saved is None:
             return False
         trainer = self.settings.trainer
-        limits = [(self.saved.step, trainer.max_steps), (self.saved.epoch, trainer.max_epochs)]
+        limits = [(self.saved.state.step, trainer.max_steps), (self.saved.epoch, trainer.max_epochs)]
         return any(isinstance(limit, int) and begun > limit for begun, limit in limits)
 
     def as_message(self) -> Config:
-        """For the other ranks of a cluster. They read the checkpoint's facts themselves."""
-        saved = self.saved and asdict(self.saved) | {"file": str(self.resume_from), "facts": {}}
+        """For the other ranks of a cluster. They read the checkpoint's state themselves."""
+        saved = self.saved and asdict(self.saved) | {
+            "file": str(self.resume_from),
+            "state": {"config": {}, "step": self.saved.state.step},
+        }
         return {"settings": self.settings.plain, "requested": self.requested, "started": self.started, "saved": saved}
 
     @classmethod
     def from_message(cls, message: Config) -> "Plan":
-        saved = message["saved"] and Saved(**message["saved"] | {"file": Path(message["saved"]["file"])})
+        saved = message["saved"] and Saved(
+            file=Path(message["saved"]["file"]),
+            state=RunState(**message["saved"]["state"]),
+            is_own=message["saved"]["is_own"],
+        )
         settings = TrainSettings(message["settings"])
         return cls(settings=settings, requested=message["requested"], started=message["started"], saved=saved)
 

@@ -1,5 +1,6 @@
 """Where a job starts: anew, in a saved run's own folder, or in a fork of it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from frcnn import shell, terminal
@@ -10,7 +11,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.runs import finding
 from frcnn.runs.changes import overrides_on_resume, refuse_fixed, untrusted_code
-from frcnn.runs.checkpoint import LAST, Checkpoint, read_checkpoint
+from frcnn.runs.checkpoint import LAST, Checkpoint, RunState, read_checkpoint
 from frcnn.runs.description import announce
 from frcnn.runs.folder import refuse_if_occupied
 from frcnn.runs.identity import deciding, differences
@@ -76,14 +77,13 @@ def _folder_of(file: Path) -> Path | None:
 def _resumed(
     job: Job[TrainSettings], file: Path, checkpoint: Checkpoint, *, run_dir: Path | None, is_own: bool
 ) -> Plan:
-    facts = checkpoint["frcnn"]
-    if not checkpoint.get("optimizer_states") or "cursor" not in facts:
+    state = RunState.of(checkpoint)
+    if not checkpoint.get("optimizer_states") or state.cursor is None:
         raise UserError(
             f"{file} holds weights, but not the state of a run.\n"
             f"Start a new run from it: {shell.join(shell.override('weights', file))} in place of ckpt_path."
         )
-    started_in = facts["requested"].get("started_in")
-    requested, config = (finding.followed(facts[name], started_in) for name in ("requested", "config"))
+    requested, config = (finding.followed(each, state.started_in) for each in (state.requested, state.config))
     changes = overrides_on_resume(job, requested, config)
     refuse_fixed(changes, requested, file)
     again = {key: lookup(requested, key) for key in _RESOLVED_FOR_THE_MACHINE}
@@ -98,6 +98,6 @@ def _resumed(
         settings=TrainSettings(updated(config, again | now | {"run_dir": run_dir and str(run_dir)})),
         requested=updated(requested, now | {"chosen": chosen}),
         started=job.started,
-        saved=Saved(file=file, facts={**facts, "requested": requested}, step=checkpoint["global_step"], is_own=is_own),
+        saved=Saved(file=file, state=replace(state, requested=requested), is_own=is_own),
         changes=changes,
     )

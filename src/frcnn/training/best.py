@@ -15,7 +15,7 @@ from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, completed
 from frcnn.evaluation.results import Results
 from frcnn.files import beside_if_locked, replacing
-from frcnn.runs.checkpoint import read_checkpoint
+from frcnn.runs.checkpoint import RunState, read_checkpoint
 from frcnn.training.history import Entry
 
 
@@ -68,4 +68,4 @@ def read_best(path: Path, catalog: Catalog) -> Best | None:
         terminal.warn(f"{path} was scored on other validation images or labels; the next validation replaces it.")
         return None
     results = Results(**{name: column.numpy() for name, column in stored["results"].items()})
-    return Best(checkpoint["frcnn"]["history"][-1], stored["metrics"], results)
+    return Best(RunState.of(checkpoint).history[-1], stored["metrics"], results)

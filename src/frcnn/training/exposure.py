@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import Config
 from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.datasets.provenance import unpacked
 from frcnn.errors import UserError
-from frcnn.runs.finding import followed, peek_at_facts
+from frcnn.runs.checkpoint import RunState, peek_state
+from frcnn.runs.finding import followed
 from frcnn.runs.plan import Plan
 
 
 def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:
     """The dataset with `trained_on_before` filled in, after a warning if validation has any of those pictures."""
     if plan.saved is not None:
-        file, seen = plan.saved.file, unpacked(plan.saved.facts.get("trained_on", ""))
+        file, seen = plan.saved.file, unpacked(plan.saved.state.trained_on or "")
     elif plan.settings.weights is not None and plan.settings.weights != "coco":
         file = Path(plan.settings.weights)
-        seen = _trained_on(peek_at_facts(file))
+        seen = _trained_on(peek_state(file))
     else:
         return dataset
     val, keys = dataset.splits["val"], dataset.pictures["val"]
@@ -35,15 +35,15 @@ def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:
     return replace(dataset, trained_on_before=seen)
 
 
-def _trained_on(facts: Config | None) -> list[int]:
-    if facts is None:
+def _trained_on(state: RunState | None) -> list[int]:
+    if state is None:
         return []
-    if "trained_on" in facts:
-        return unpacked(facts["trained_on"])
+    if state.trained_on is not None:
+        return unpacked(state.trained_on)
     # Version 0.1.0 kept no list, but its data may still be there, unchanged.
-    if fingerprint := (facts.get("data_fingerprint") or {}).get("train"):
+    if fingerprint := state.data_fingerprint.get("train"):
         with suppress(UserError):
-            data = followed(facts["config"], facts["requested"].get("started_in"))["data"]
+            data = followed(state.config, state.started_in)["data"]
             earlier = open_dataset(data, splits=("train",))
             if earlier.splits["train"].fingerprint() == fingerprint:
                 return earlier.pictures["train"].tolist()

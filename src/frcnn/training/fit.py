@@ -47,7 +47,7 @@ def fit(plan: Plan, dataset: Dataset, parts: Parts, rank: int = 0, meeting: Meet
         with nullcontext() if meeting is None else meeting.getting_ready():
             module = (parts.module or DetectorModule)(settings, backbone=parts.backbone)
             module.build(data.train.classes, data.train.class_ids, load_weights=plan.saved is None)
-        module.facts["requested"] = plan.requested
+        module.state.requested = plan.requested
 
         loggers = _loggers(plan, parts, folder) if settings.trainer.logger is not False else []
         callbacks = _callbacks(module, plan, parts, folder, stops, is_first=rank == 0)
@@ -64,7 +64,7 @@ def fit(plan: Plan, dataset: Dataset, parts: Parts, rank: int = 0, meeting: Meet
                 handlers_restored(),
                 connected(loggers if rank == 0 else [], plan.logger_runs) as logger_runs,
             ):
-                module.facts["logger_runs"] = logger_runs
+                module.state.logger_runs = logger_runs
                 trainer.fit(module, datamodule=data, ckpt_path=plan.resume_from)
         except Stopped as stop:
             _say_stopped(stop, module, folder)
@@ -95,7 +95,7 @@ def _callbacks(
 def _loggers(plan: Plan, parts: Parts, folder: MovingFolder) -> list[Logger]:
     if parts.only_own_loggers:
         return list(parts.loggers)
-    resumed_at = None if plan.saved is None else plan.saved.step
+    resumed_at = None if plan.saved is None else plan.saved.state.step
     return [*configured_loggers(plan.settings, folder, resumed_at=resumed_at), *parts.loggers]
 
 

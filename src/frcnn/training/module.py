@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from frcnn.config.dotted import Config, within
+from frcnn.config.dotted import within
 from frcnn.config.settings import TrainSettings
 from frcnn.data.datamodule import DetectionDataModule
 from frcnn.data.loader import Batch
@@ -35,7 +35,7 @@ from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
 from frcnn.model.structures import Detections, Piece
 from frcnn.model.weights import load_detector_weights
-from frcnn.runs.checkpoint import FORMAT_VERSION, Checkpoint, as_checkpoint, read_checkpoint
+from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
 from frcnn.runs.identity import without_notes
 from frcnn.training import standalone, state
 from frcnn.training.derive import with_derived
@@ -89,7 +89,7 @@ class DetectorModule(LightningModule):
             backbone = own_backbone(settings.model.backbone) if backbone is None else backbone
         self.settings = settings
         self._own_parts = {"backbone": backbone}  # in a dict, since it is to be a submodule of `model` only
-        self.facts: Config = dict.fromkeys(_THRESHOLDS) | {"finished": False}  # for the checkpoint's "frcnn" entry
+        self.state = RunState(config=settings.plain)
         self.history = History()
         self.latest: Step | None = None
         self.scores: Scores | None = None  # of the latest validation or test
@@ -119,7 +119,7 @@ class DetectorModule(LightningModule):
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return tuple(self.facts.get("classes", ()))
+        return tuple(self.state.classes)
 
     def detector(self) -> Detector:
         """Detects with this module's weights, or their average, on this module's device."""
@@ -137,7 +137,7 @@ class DetectorModule(LightningModule):
             load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
         self.model = model
         self.average = None if settings.ema.decay is None else new_average(model)
-        self.facts |= {"classes": list(classes), "class_ids": list(class_ids)}
+        self.state.classes, self.state.class_ids = list(classes), list(class_ids)
 
     @property
     def _predictor(self) -> FasterRCNN:
@@ -147,7 +147,7 @@ class DetectorModule(LightningModule):
 
     @property
     def _card(self) -> Card:
-        return Card.from_checkpoint({"frcnn": self.facts | {"config": self.settings.plain}})
+        return Card.from_state(replace(self.state, config=self.settings.plain))
 
     # Setting up
 
@@ -166,7 +166,7 @@ class DetectorModule(LightningModule):
         needs_model = not self.classes and (stage == "fit" or self.settings.weights is not None)
         if self._job is not None and (needs_model or self._stage == "fit"):
             self.settings = standalone.under(self.trainer, self.data, self.settings, is_built=bool(self.classes))
-            self.facts["requested"] = standalone.requested(self._job, self.settings)
+            self.state.requested = standalone.requested(self._job, self.settings)
         if needs_model:
             train, speaks = self.data.train, self.trainer.is_global_zero
             self.settings = with_derived(self.settings, train, self._own_parts["backbone"], speaks=speaks)
@@ -189,8 +189,8 @@ class DetectorModule(LightningModule):
     def on_fit_start(self) -> None:
         standalone.check_fit(self, self.classes, self.data.train.classes)
         dataset, vit, cache = self.data.dataset, self.model.vit, self.settings.cache
-        self.facts["data_fingerprint"] = {name: split.fingerprint() for name, split in dataset.splits.items()}
-        self.facts["trained_on"] = packed(dataset.pictures["train"], dataset.trained_on_before)
+        self.state.data_fingerprint = {name: split.fingerprint() for name, split in dataset.splits.items()}
+        self.state.trained_on = packed(dataset.pictures["train"], dataset.trained_on_before)
         self._peak_rate = scale_rates(self.trainer.optimizers[0], self.settings.optim.lr)
         is_worth_storing = self.device.type == "cpu"  # a GPU computes quicker than it reads
         if vit is not None and cache.max_gb and is_worth_storing:
@@ -364,7 +364,7 @@ class DetectorModule(LightningModule):
             return
         scores = self._score("val", self.data.val)
         if self._stage == "fit":
-            self.facts |= {"threshold": scores.threshold, "class_thresholds": scores.class_thresholds}
+            self.state.threshold, self.state.class_thresholds = scores.threshold, scores.class_thresholds
             epoch = self.data.batches.cursor.epoch
             self.history.add_validation(
                 epoch=epoch + 1, step=self.global_step, metrics=scores.metrics, loss=scores.loss
@@ -403,37 +403,39 @@ class DetectorModule(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        facts = {"format_version": FORMAT_VERSION, "config": self.settings.plain, **self.facts}
+        saved = replace(
+            self.state, config=self.settings.plain, history=self.history.entries, losses=self.history.losses
+        )
         if self._stage == "fit":
             self._update_average()
         if self._batches is not None:
-            is_settled = self.history.has(self.global_step) or self.facts["finished"]
-            facts["cursor"] = asdict(state.saved_cursor(self._batches, is_settled=is_settled))
-        checkpoint["frcnn"] = facts | {"history": self.history.entries, "losses": self.history.losses}
+            is_settled = self.history.has(self.global_step) or self.state.finished
+            saved.cursor = asdict(state.saved_cursor(self._batches, is_settled=is_settled))
+        checkpoint["frcnn"] = saved.state_dict()
         checkpoint |= state.saved_weights(self, self.model, self.average)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        facts = as_checkpoint(checkpoint, Path("the checkpoint"))["frcnn"]
+        saved = RunState.of(as_checkpoint(checkpoint, Path("the checkpoint")))
         if self._job is not None:
-            standalone.check_checkpoint(self._job, self.settings, facts, resumes=self._stage == "fit")
-            self._adopt(facts)
-        self.facts |= {name: facts.get(name) for name in _THRESHOLDS}
-        self.history = History(list(facts.get("history", [])), facts.get("losses", (0.0, 0)))
+            standalone.check_checkpoint(self._job, self.settings, saved, resumes=self._stage == "fit")
+            self._adopt(saved)
+        self.state.threshold, self.state.class_thresholds = saved.threshold, saved.class_thresholds
+        self.history = History(list(saved.history), saved.losses)
         checkpoint["state_dict"] = state.restored_weights(self, checkpoint)
         if self._stage not in (None, "predict"):
             self._tell_the_data()
         if self._stage == "fit":
-            self._resume(checkpoint, facts)
+            self._resume(checkpoint, saved)
 
-    def _resume(self, checkpoint: Checkpoint, facts: Config) -> None:
-        if not checkpoint.get("optimizer_states") or "cursor" not in facts:
+    def _resume(self, checkpoint: Checkpoint, saved: RunState) -> None:
+        if not checkpoint.get("optimizer_states") or saved.cursor is None:
             raise UserError(
                 "this checkpoint holds weights but no training state, so it cannot be resumed.\n"
                 "Start a new run from it with weights=FILE."
             )
         step, batches = checkpoint["global_step"], self.data.batches
         self.resumed_at = self._averaged_step = step
-        batches.cursor = Cursor(**facts["cursor"])
+        batches.cursor = Cursor(**saved.cursor)
         # A run of ours that stopped before its final files were written validates once more on its way there.
         closes = self._job is None and self.is_over(step) and self.data.val is not None
         validates = closes or (batches.batches_done > 0 and not self.history.has(step))
@@ -456,7 +458,7 @@ class DetectorModule(LightningModule):
         checkpoint = read_checkpoint(Path(checkpoint_path).expanduser())
         module = cls(**keys)
         if module._job is not None:
-            module.settings = standalone.inherited(module._job, checkpoint["frcnn"])
+            module.settings = standalone.inherited(module._job, RunState.of(checkpoint))
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
@@ -465,23 +467,23 @@ class DetectorModule(LightningModule):
         """What it takes to build `model`. With that a module can load another's state dict, as after ddp_spawn."""
         data = {key: self.settings.data.plain[key] for key in _PART_OF_THE_MODEL}
         config = {"model": self.settings.model.plain, "data": data}
-        facts = {name: self.facts.get(name) for name in ("classes", "class_ids", *_THRESHOLDS)}
-        text = json.dumps(facts | {"config": config}, sort_keys=True)
+        known = {name: getattr(self.state, name) for name in ("classes", "class_ids", *_THRESHOLDS)}
+        text = json.dumps(known | {"config": config}, sort_keys=True)
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        facts = json.loads(bytes(state.tolist()))
-        if facts["classes"] and self._job is not None:
-            self._adopt(facts)
+        saved = RunState(**json.loads(bytes(state.tolist())))
+        if saved.classes and self._job is not None:
+            self._adopt(saved)
 
-    def _adopt(self, facts: Config) -> None:
-        """Become the model that `facts` describe, except for the `model.*` keys that the user has given."""
+    def _adopt(self, saved: RunState) -> None:
+        """Become the model that `saved` describes, except for the `model.*` keys that the user has given."""
         assert self._job is not None
-        saved, before = TrainSettings(facts["config"]), self.settings.model.plain
+        theirs, before = TrainSettings(saved.config), self.settings.model.plain
         given = {key: value for key, value in self._job.overrides.items() if within(key, "model") and value != "auto"}
-        model = saved.updated(given).model.plain
-        data = {f"data.{key}": saved.data.plain[key] for key in _PART_OF_THE_MODEL}
+        model = theirs.updated(given).model.plain
+        data = {f"data.{key}": theirs.data.plain[key] for key in _PART_OF_THE_MODEL}
         self.settings = self.settings.updated({"model": model, **data})
-        self.facts |= {name: facts.get(name) for name in _THRESHOLDS}
-        if model != before or tuple(facts["classes"]) != self.classes:
-            self.build(tuple(facts["classes"]), tuple(facts["class_ids"]), load_weights=False)
+        self.state.threshold, self.state.class_thresholds = saved.threshold, saved.class_thresholds
+        if model != before or tuple(saved.classes) != self.classes:
+            self.build(tuple(saved.classes), tuple(saved.class_ids), load_weights=False)

@@ -14,6 +14,7 @@ from frcnn.config.keys import LENGTH_KEYS
 from frcnn.config.settings import TrainSettings
 from frcnn.data.datamodule import DetectionDataModule
 from frcnn.errors import UserError
+from frcnn.runs.checkpoint import RunState
 from frcnn.runs.identity import as_requested, normalised, without_notes
 from frcnn.training.optim import check_arguments
 
@@ -32,10 +33,10 @@ def job_for(settings: Mapping[str, Any] | None, keys: Config, backbone: nn.Modul
     return job
 
 
-def inherited(job: Job[TrainSettings], facts: Config) -> TrainSettings:
+def inherited(job: Job[TrainSettings], state: RunState) -> TrainSettings:
     """A checkpoint's settings under those that the user has given."""
     given = {key: value for key, value in job.given.items() if not within(key, "model")}
-    return without_notes(TrainSettings(updated(facts["config"], given)))
+    return without_notes(TrainSettings(updated(state.config, given)))
 
 
 def under(trainer: Trainer, data: DetectionDataModule, settings: TrainSettings, *, is_built: bool) -> TrainSettings:
@@ -74,8 +75,8 @@ def check_fit(module: LightningModule, model_classes: tuple[str, ...], data_clas
         )
 
 
-def check_checkpoint(job: Job[TrainSettings], ours: TrainSettings, facts: Config, *, resumes: bool) -> None:
-    saved = TrainSettings(facts["config"])
+def check_checkpoint(job: Job[TrainSettings], ours: TrainSettings, state: RunState, *, resumes: bool) -> None:
+    saved = TrainSettings(state.config)
     if "model" in job.typed and saved.model.name != job.settings.model.name:
         raise UserError(
             f"the checkpoint's model is {saved.model.name}, not {job.settings.model.name}.\nLeave out model=."

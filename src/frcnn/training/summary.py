@@ -14,8 +14,8 @@ from frcnn.evaluation.metrics import Metrics, summary
 from frcnn.files import json_object, newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
-from frcnn.runs.checkpoint import BEST, LAST
-from frcnn.runs.finding import last_of, peek_at_facts
+from frcnn.runs.checkpoint import BEST, LAST, peek_state
+from frcnn.runs.finding import last_of
 from frcnn.runs.plan import Saved, resume_command
 from frcnn.training.history import VALIDATION_LOSS, Entry
 
@@ -33,14 +33,14 @@ class Run:
     def read(cls, folder: Path, state: str | None, backbone: nn.Module | None) -> "Run":
         """Without a `state`, the last checkpoint tells it."""
         best, last = (newest(last_of(folder).with_name(name)) for name in (BEST, LAST))
-        facts, entry = peek_at_facts(last), _best(folder)
+        saved, entry = peek_state(last), _best(folder)
         file = newest(folder / "metrics.json")
         metrics = written if "per_class" in (written := json_object(file)) else dict(entry)
         return cls(
             folder=folder,
-            state=state or ("stopped" if facts and not facts["finished"] else "finished"),
+            state=state or ("stopped" if saved and not saved.finished else "finished"),
             best=best if entry else None,
-            last=last if facts else None,
+            last=last if saved else None,
             metrics=metrics | {name: value for name, value in entry.items() if name == VALIDATION_LOSS},
             _backbone=backbone,
         )
@@ -70,7 +70,7 @@ def close_run(
 def close_finished(saved: Saved, backbone: nn.Module | None) -> Run:
     run = Run.read(saved.folder, "finished earlier", backbone)
     name = run.folder if saved.is_own else saved.file
-    terminal.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.step}.")
+    terminal.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.state.step}.")
     if run.best:
         terminal.say(_headline(_best(run.folder)))
     longer = {"trainer.max_epochs": 2 * max(1, saved.epoch)}
@@ -80,8 +80,8 @@ def close_finished(saved: Saved, backbone: nn.Module | None) -> Run:
 
 
 def _best(run_dir: Path) -> Entry:
-    facts = peek_at_facts(newest(last_of(run_dir).with_name(BEST)))
-    return facts["history"][-1] if facts and facts["history"] else {}
+    saved = peek_state(newest(last_of(run_dir).with_name(BEST)))
+    return saved.history[-1] if saved and saved.history else {}
 
 
 def _headline(best: Entry) -> str:

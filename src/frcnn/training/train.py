@@ -171,7 +171,7 @@ def _announce(plan: Plan, saved: Saved) -> None:
         terminal.say(f"Forking a new run from {shell.short_path(saved.file)}, with its config.")
     for key in plan.changes:
         if not within(key, "choices"):
-            terminal.say(f"Changed: {changes.describe_change(key, saved.facts['requested'], plan.changes)}")
+            terminal.say(f"Changed: {changes.describe_change(key, saved.state.requested, plan.changes)}")
     if (limit := plan.settings.trainer.max_time) is not None and "trainer.max_time" not in plan.changes:
         terminal.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null ends it.")
 
@@ -198,7 +198,7 @@ def _check_settings(plan: Plan, typed: Config) -> None:
             raise UserError(f"weights: {settings.weights} is not a file.\nGive a checkpoint, a state dict, or coco.")
     elif plan.is_past_end:
         raise UserError(
-            f"the run is at epoch {plan.saved.epoch}, step {plan.saved.step}, "
+            f"the run is at epoch {plan.saved.epoch}, step {plan.saved.state.step}, "
             "which is past the end that is now asked for.\n"
             "Raise trainer.max_epochs or trainer.max_steps, or leave them out."
         )
@@ -212,7 +212,7 @@ def _open_data(plan: Plan) -> Dataset:
     dataset = open_dataset(plan.settings.data.plain)
     if plan.saved is not None:
         fingerprints = {split: catalog.fingerprint() for split, catalog in dataset.splits.items()}
-        changes.check_data(plan.saved.facts, dataset.splits["train"].classes, fingerprints, plan.saved.file)
+        changes.check_data(plan.saved.state, dataset.splits["train"].classes, fingerprints, plan.saved.file)
     return dataset
 
 

@@ -4,6 +4,7 @@ import io
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -131,11 +132,11 @@ class Saving(CheckpointCallback):
         if trainer.is_global_zero:
             module = self._module
             step = self.best.entry["step"] if self.best else module.global_step
-            facts = about(module.facts | {"config": module.settings.plain}, step)
+            head = about(replace(module.state, config=module.settings.plain, step=step))
             if module.data.val is not None:
-                facts["Scored on"] = module.data.dataset.describe_split("val")
-            write_final_files(self._run.for_saving(), self.best, module.data.val, module.history.entries, facts)
-        self._module.facts["finished"] = True
+                head["Scored on"] = module.data.dataset.describe_split("val")
+            write_final_files(self._run.for_saving(), self.best, module.data.val, module.history.entries, head)
+        self._module.state.finished = True
         self._save_last(trainer)
 
     def on_exception(self, trainer: Trainer, _: Any, exception: BaseException) -> None:
@@ -165,7 +166,7 @@ class Saving(CheckpointCallback):
 
     def _position(self) -> tuple[int, bool, bool]:
         step = self._module.global_step
-        return step, self._module.history.has(step), self._module.facts["finished"]
+        return step, self._module.history.has(step), self._module.state.finished
 
     def _save_last(self, trainer: Trainer) -> None:
         position = self._position()
