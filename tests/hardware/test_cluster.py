@@ -12,7 +12,7 @@ import pytest
 
 from frcnn.config.composing import compose_job
 from frcnn.errors import RunError, UserError
-from frcnn.hardware import meeting, resources
+from frcnn.hardware import cluster, resources
 from frcnn.hardware.cluster import detect_cluster, lightning_environment
 from frcnn.training import placement
 from frcnn.training import train as training
@@ -32,7 +32,7 @@ def srun():
 
 @pytest.fixture
 def two_ranks(srun, monkeypatch):
-    monkeypatch.setattr(meeting, "_TO_START", (0.05, 0.6))
+    monkeypatch.setattr(cluster, "_TO_START", (0.05, 0.6))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
@@ -95,7 +95,7 @@ def test_unequal_nodes_are_refused(srun):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_says_whom_it_waits_for_and_gives_up_with_a_remedy(two_ranks, capsys, rank):
     with pytest.raises(RunError, match=rf"(?s)for rank {1 - rank} to start, and gives up.*SLURM_STEP_NUM_TASKS=1"):
-        meeting.Meeting(two_ranks[rank])
+        cluster.Rendezvous(two_ranks[rank])
     assert f"rank {rank} of 2 is waiting for rank {1 - rank} to start" in capsys.readouterr().err
     os.environ["SLURM_STEP_NUM_TASKS"] = "1"
     assert detect_cluster() is None
@@ -103,20 +103,20 @@ def test_a_rank_says_whom_it_waits_for_and_gives_up_with_a_remedy(two_ranks, cap
 
 def test_a_port_that_is_taken_is_explained(two_ranks):
     with socket.create_server(("127.0.0.1", two_ranks[0].port)), pytest.raises(RunError, match="set MASTER_PORT"):
-        meeting.Meeting(two_ranks[0])
+        cluster.Rendezvous(two_ranks[0])
 
 
 def test_the_plan_arrives_and_a_later_failure_reaches_rank_0(two_ranks, monkeypatch):
-    monkeypatch.setattr(meeting, "_TO_START", (60, 60))
+    monkeypatch.setattr(cluster, "_TO_START", (60, 60))
 
     def follow():
-        second = meeting.Meeting(two_ranks[1])
+        second = cluster.Rendezvous(two_ranks[1])
         plan = second.receive()
         with second.planning():
             raise UserError(f"{plan['data']} is absent")
 
     with ThreadPoolExecutor() as pool:
-        followed, first = pool.submit(follow), meeting.Meeting(two_ranks[0])
+        followed, first = pool.submit(follow), cluster.Rendezvous(two_ranks[0])
         first.publish({"data": "cells"})
         with pytest.raises(UserError, match="rank 1 could not start: cells is absent"), first.getting_ready():
             pass

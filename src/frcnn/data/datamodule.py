@@ -28,7 +28,7 @@ from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.datasets.depth import PixelRange
 from frcnn.errors import UserError
-from frcnn.hardware.ranks import Notices
+from frcnn.hardware.ranks import RankFlags
 from frcnn.hardware.resources import loader_workers
 from frcnn.runs.checkpoint import read_checkpoint
 
@@ -66,7 +66,7 @@ class DetectionDataModule(LightningDataModule):
         self._test: Catalog | None = None
         self.val: Catalog | None = None  # as far as the Trainer's limit goes; None if it does not validate
         self.loaders: dict[str, Loader] = {}
-        self.notices = Notices()
+        self.flags = RankFlags()
         self.workers = 0
         # The module replaces these with its own.
         self.resize, self.with_pieces, self.seed = Resize(800, 1333), False, 0
@@ -103,7 +103,7 @@ class DetectionDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self.teardown(stage)
-        self.loaders, self.notices, trainer = {}, Notices(), self.trainer
+        self.loaders, self.flags, trainer = {}, RankFlags(), self.trainer
         on_cpu = trainer is None or trainer.strategy.root_device.type == "cpu"
         asked = self.settings.num_workers
         self.workers = (
@@ -208,7 +208,7 @@ class DetectionDataModule(LightningDataModule):
             timeout=self.settings.worker_timeout,
             pinned=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
             length=math.ceil(len(samples) / self.settings.batch_size),
-            notices=self.notices if phase == "training" else None,
+            flags=self.flags if phase == "training" else None,
         )
 
     def _fit_workers_to_shared_memory(self, pools: int) -> None:

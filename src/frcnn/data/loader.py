@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from frcnn.data.samples import Sample
 from frcnn.errors import RunError, UserError
 from frcnn.hardware import ranks
-from frcnn.hardware.signals import STOP_SIGNALS
+from frcnn.hardware.launch import STOP_SIGNALS
 
 Batch = list[Sample]
 
@@ -36,11 +36,11 @@ class Loader:
         timeout: float,
         pinned: bool,
         length: int | None = None,
-        notices: ranks.Notices | None = None,
+        flags: ranks.RankFlags | None = None,
     ) -> None:
         """`length` is the number of batches before Lightning's limit, if `batches` keeps to that already.
 
-        With `notices`, ranks learn of each other's failures from the step before, instead of asking at each batch.
+        With `flags`, ranks learn of each other's failures from the step before, instead of asking at each batch.
         """
         self._loader = DataLoader(
             _FailuresAsValues(samples),
@@ -52,7 +52,7 @@ class Loader:
             pin_memory=pinned,
             multiprocessing_context=_start_method() if workers else None,
         )
-        self._phase, self._timeout, self._notices = phase, timeout, notices
+        self._phase, self._timeout, self._flags = phase, timeout, flags
         self._timed_out = False
         self._workers: list[BaseProcess] = []
         self._length = length or len(batches)
@@ -64,17 +64,17 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         batches = self._batches()
-        notices = self._notices if ranks.is_one_of_several() else None
+        flags = self._flags if ranks.is_one_of_several() else None
         batch = self._agreed(self._next(batches))
         while batch is not None:
-            if notices is None:
+            if flags is None:
                 yield batch
                 batch = self._agreed(self._next(batches))
                 continue
             following = self._next(batches)
-            notices.post(loader_failed=isinstance(following, Exception))
+            flags.post(loader_failed=isinstance(following, Exception))
             yield batch
-            if isinstance(following, Exception) or notices.agreed("loader_failed") == [1]:
+            if isinstance(following, Exception) or flags.agreed("loader_failed") == [1]:
                 following = self._agreed(following)
             batch = following
 

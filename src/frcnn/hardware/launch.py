@@ -14,18 +14,43 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 import cloudpickle
 
 from frcnn import terminal
 from frcnn.errors import Interrupted, RunError, UserError, first_line
-from frcnn.hardware.signals import STOP_SIGNALS, handlers_restored, listen
 
+_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")  # the last is Windows' Ctrl-Break
+STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _SECONDS_TO_SAVE = 120  # that the other ranks get once one has stopped for a signal
 _SECONDS_TO_FAIL = 1  # that they get once one has failed, to give their own reasons
 _OTHER_LAUNCHERS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")  # Lightning would obey them
+
+
+def listen(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in _heeded():
+        signal.signal(number, handler)
+
+
+@contextmanager
+def handlers_restored() -> Iterator[None]:
+    outer = {number: signal.getsignal(number) for number in _heeded()}
+    try:
+        yield
+    finally:
+        for number, handler in outer.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _heeded() -> list[signal.Signals]:
+    """Python gives signals to the main thread only, and under nohup a hang-up is to be ignored."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    return [each for each in STOP_SIGNALS if each.name != "SIGHUP" or signal.getsignal(each) != signal.SIG_IGN]
 
 
 def launch_ranks(work: Callable[[int], None], count: int) -> None:

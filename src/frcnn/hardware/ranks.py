@@ -45,7 +45,7 @@ def highest(*numbers: int) -> list[int]:
     return [max(column) for column in zip(*gather_numbers(list(numbers)), strict=True)]
 
 
-class Notices:
+class RankFlags:
     """Numbers that the ranks must agree on. They travel with the losses, so that a step has only one collective."""
 
     NAMES = ("signal", "out_of_time", "save_is_overdue", "budget_steps", "loader_failed")

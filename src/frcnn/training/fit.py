@@ -11,12 +11,10 @@ from frcnn import terminal
 from frcnn.data.datamodule import DetectionDataModule
 from frcnn.datasets.dataset import Dataset
 from frcnn.errors import Interrupted, Stopped
-from frcnn.hardware.cluster import lightning_environment
+from frcnn.hardware.cluster import Rendezvous, lightning_environment
 from frcnn.hardware.devices import devices_of
-from frcnn.hardware.faults import explained_faults
-from frcnn.hardware.meeting import Meeting
-from frcnn.hardware.resources import share_threads
-from frcnn.hardware.signals import handlers_restored
+from frcnn.hardware.launch import handlers_restored
+from frcnn.hardware.resources import explained_faults, share_threads
 from frcnn.ops.machine import keep_freed_memory
 from frcnn.runs.moving_folder import MovingFolder
 from frcnn.runs.plan import Plan, resume_command
@@ -34,7 +32,7 @@ from frcnn.training.parts import Parts
 from frcnn.training.trainer import explained_callbacks, known_notices_silenced, spelled_out, trainer_arguments
 
 
-def fit(plan: Plan, dataset: Dataset, parts: Parts, rank: int = 0, meeting: Meeting | None = None) -> None:
+def fit(plan: Plan, dataset: Dataset, parts: Parts, rank: int = 0, rendezvous: Rendezvous | None = None) -> None:
     """Returns when the run has finished or trainer.max_time has paused it. After a signal it raises Interrupted."""
     settings = spelled_out(plan.settings)
     gc.collect()  # a trainer and its module refer to each other, so an earlier run's weights may still be here
@@ -44,7 +42,7 @@ def fit(plan: Plan, dataset: Dataset, parts: Parts, rank: int = 0, meeting: Meet
 
     with known_notices_silenced(), explained_faults(settings, plan.run_dir), MovingFolder(plan.run_dir) as folder:
         data = DetectionDataModule(settings=settings.data, dataset=dataset, transforms=parts.transforms)
-        with nullcontext() if meeting is None else meeting.getting_ready():
+        with nullcontext() if rendezvous is None else rendezvous.getting_ready():
             module = (parts.module or DetectorModule)(settings, backbone=parts.backbone)
             module.build(data.train.classes, data.train.class_ids, load_weights=plan.saved is None)
         module.state.requested = plan.requested

@@ -237,7 +237,7 @@ class DetectorModule(LightningModule):
         assert step is not None, "a subclass's on_train_batch_start must call super()"
         terms = torch.stack([loss.float().reshape(()) for loss in losses.values()])
         # The step's one read from the device. It comes before the backward pass is queued, so it waits for little.
-        by_rank = self.data.notices.gather_with(terms.detach())
+        by_rank = self.data.flags.gather_with(terms.detach())
         for rank, values in enumerate(by_rank):
             named = zip(losses, values, strict=True)
             if broken := [f"{name} = {value}" for name, value in named if not math.isfinite(value)]:

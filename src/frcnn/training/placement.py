@@ -13,7 +13,7 @@ from frcnn.runs.plan import Plan
 from frcnn.terminal import plural
 
 
-def carried_over(plan: Plan, typed: Config, cluster: Cluster | None) -> Plan:
+def reset_device_settings(plan: Plan, typed: Config, cluster: Cluster | None) -> Plan:
     """`plan`, with defaults for the saved settings that only made sense where the run was before."""
     if plan.saved is None or plan.settings.ckpt_path == "auto":  # `auto` takes its placement from this command
         return plan

@@ -15,10 +15,9 @@ from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import TrainSettings
 from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.errors import UserError
-from frcnn.hardware.cluster import Cluster, detect_cluster, idle_tasks
+from frcnn.hardware.cluster import Cluster, Rendezvous, detect_cluster, idle_tasks, join_ranks
 from frcnn.hardware.devices import check_own_device, checked_devices, devices_of
 from frcnn.hardware.launch import launch_ranks
-from frcnn.hardware.meeting import Meeting, meet
 from frcnn.runs import changes, folder
 from frcnn.runs.identity import without_notes
 from frcnn.runs.moving_folder import MovingFolder
@@ -29,7 +28,7 @@ from frcnn.training.exposure import with_exposure
 from frcnn.training.fit import fit
 from frcnn.training.optim import check_arguments
 from frcnn.training.parts import Parts
-from frcnn.training.placement import carried_over, checked_trainer
+from frcnn.training.placement import checked_trainer, reset_device_settings
 from frcnn.training.summary import Run, close_finished, close_run
 from frcnn.training.trainer import check_validation, spelled_out
 
@@ -41,12 +40,12 @@ def train(job: Job[TrainSettings], parts: Parts) -> Run:
     """`job` is as `as_requested` returns it."""
     with _one_at_a_time, ExitStack() as held:
         cluster = detect_cluster()
-        meeting = None if cluster is None else meet(cluster)
-        if meeting is not None and meeting.cluster.rank > 0:
-            return _follow(meeting, parts)
+        rendezvous = None if cluster is None else join_ranks(cluster)
+        if rendezvous is not None and rendezvous.cluster.rank > 0:
+            return _follow(rendezvous, parts)
         last_of_all = held.enter_context(ExitStack())
         transcript = held.enter_context(folder.Transcript())
-        with nullcontext() if meeting is None else meeting.planning():
+        with nullcontext() if rendezvous is None else rendezvous.planning():
             _say_idle_tasks()
             plan = choose_run(job)
             _say_kept_settings(plan, job)
@@ -56,8 +55,8 @@ def train(job: Job[TrainSettings], parts: Parts) -> Run:
                 _check_nothing_is_asked(plan)
             else:
                 plan, dataset, parts = _prepare(plan, job.overrides, parts, cluster, held)
-        if meeting is not None:
-            meeting.publish(plan.as_message() | {"is_finished": is_finished})
+        if rendezvous is not None:
+            rendezvous.publish(plan.as_message() | {"is_finished": is_finished})
         if plan.saved is not None and is_finished:
             return close_finished(plan.saved, parts.backbone)
 
@@ -68,7 +67,7 @@ def train(job: Job[TrainSettings], parts: Parts) -> Run:
         if cluster is None and ranks > 1:
             launch_ranks(functools.partial(_fit_launched, plan, dataset, parts), ranks)
         else:
-            fit(plan, dataset, parts, 0, meeting)
+            fit(plan, dataset, parts, 0, rendezvous)
         return close_run(run_folder.path, plan.settings, dataset, parts.backbone, suggest=job.swept is None)
 
 
@@ -83,7 +82,7 @@ def _prepare(
             held.enter_context(folder.locked(plan.run_dir, overwrite=plan.settings.overwrite))
         _announce(plan, plan.saved)
     _check_settings(plan, typed)
-    plan = carried_over(plan, typed, cluster)
+    plan = reset_device_settings(plan, typed, cluster)
     settings = plan.settings.updated({"trainer": checked_trainer(plan.settings, typed, cluster).plain})
     parts = parts.completed(settings)
 
@@ -124,21 +123,21 @@ def _fit_launched(plan: Plan, dataset: Dataset, parts: Parts, rank: int) -> None
         fit(plan, dataset, parts, rank)
 
 
-def _follow(meeting: Meeting, parts: Parts) -> Run:
+def _follow(rendezvous: Rendezvous, parts: Parts) -> Run:
     """What the other ranks of torchrun or srun do."""
     terminal.console.quiet = True
-    cluster, message = meeting.cluster, meeting.receive()
+    cluster, message = rendezvous.cluster, rendezvous.receive()
     is_finished, plan = message.pop("is_finished"), Plan.from_message(message)
     if plan.saved is not None and is_finished:
         return Run.read(plan.saved.folder, "finished earlier", parts.backbone)
-    with meeting.planning():
+    with rendezvous.planning():
         check_own_device(checked_devices(plan.settings.trainer), cluster.local_rank)
         if plan.resume_from is not None and not plan.resume_from.is_file():
             raise UserError(
                 f"rank {cluster.rank} cannot see {plan.resume_from}.\nPut runs_dir on storage that all nodes share."
             )
         parts, dataset = parts.completed(plan.settings), open_dataset(plan.settings.data.plain)
-    fit(plan, dataset, parts, cluster.rank, meeting)
+    fit(plan, dataset, parts, cluster.rank, rendezvous)
     return Run.read(plan.run_dir, None, parts.backbone)
 
 

@@ -33,8 +33,8 @@ class Budget(Callback):
         module, step = self._module, trainer.global_step
         if not module.between_steps or module.is_over(step):
             return
-        module.data.notices.post(budget_steps=(trainer.is_global_zero and self._better_length(trainer)) or 0)
-        (steps,) = module.data.notices.agreed("budget_steps")
+        module.data.flags.post(budget_steps=(trainer.is_global_zero and self._better_length(trainer)) or 0)
+        (steps,) = module.data.flags.agreed("budget_steps")
         if not steps or steps == module.settings.trainer.max_steps:
             return
         steps = max(steps, step + 1)  # with several ranks, the choice is a step old

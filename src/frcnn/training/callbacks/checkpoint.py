@@ -155,12 +155,12 @@ class Saving(CheckpointCallback):
         # The time limit waits for one step, or a limit shorter than a validation would keep a run from ever advancing.
         is_late = self._stops.is_out_of_time() and self._module.latest is not None
         own = {"signal": self._stops.signal or 0, "out_of_time": int(is_late), "save_is_overdue": int(is_overdue)}
-        notices = self._module.data.notices
-        notices.post(**own)
-        signal, out_of_time, overdue = notices.agreed(*own) if after_batch else ranks.highest(*own.values())
+        flags = self._module.data.flags
+        flags.post(**own)
+        signal, out_of_time, overdue = flags.agreed(*own) if after_batch else ranks.highest(*own.values())
         if save or signal or out_of_time or overdue:
             self._save_last(trainer)
-            notices.post(save_is_overdue=0)
+            flags.post(save_is_overdue=0)
         if signal or out_of_time:
             raise Stopped(signal or None, after_batch=after_batch)
 

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from frcnn.config.durations import seconds
 from frcnn.errors import Stopped
-from frcnn.hardware.signals import listen
+from frcnn.hardware.launch import listen
 
 _ECHO_SECONDS = 0.05  # wrappers such as `timeout` deliver one interrupt twice
 
