@@ -28,7 +28,7 @@ def train_stock(data: Path, seed: int) -> None:
     from frcnn.evaluation.metrics import score
     from frcnn.evaluation.results import Results
     from frcnn.model.boxes import BoxCoder
-    from frcnn.model.imagenet import load_imagenet
+    from frcnn.model.pretrained import load_imagenet
     from frcnn.model.structures import Detections
 
     torch.manual_seed(seed)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from frcnn.errors import UserError
+from frcnn.model.assembly import assemble
 from frcnn.model.rpn import Proposals
 from frcnn.model.structures import Target
 
@@ -164,3 +165,18 @@ def test_a_swapped_layer_is_the_one_that_runs(build, batch, tuned):
     model.backbone.body.bn1.register_forward_hook(lambda *_: calls.append(None))
     model.features(batch[0])
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("preset", ["default", pytest.param("vgg16", marks=pytest.mark.slow)])
+def test_building_and_a_step_leave_the_global_generator_alone(settings, tiny_vit, batch, preset):
+    chosen = settings(SMOKE, *tiny_vit) if preset == "default" else settings("model=vgg16", *FEW)
+
+    def losses(global_seed, seed):
+        before = torch.manual_seed(global_seed).get_state()
+        model = assemble(chosen, 3, load_pretrained=False, seed=seed)
+        found = model.losses(*batch, generator=torch.Generator().manual_seed(0))
+        assert torch.equal(torch.get_rng_state(), before)
+        return {name: loss.item() for name, loss in found.items()}
+
+    assert losses(1, seed=5) == losses(2, seed=5)
+    assert losses(1, seed=5) != losses(1, seed=6)

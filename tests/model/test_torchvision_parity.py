@@ -50,7 +50,7 @@ class FirstCome:
         objects = is_object & (is_object.cumsum(0) <= self.count // 2)
         return objects, is_background & (is_background.cumsum(0) <= self.count - objects.sum())
 
-    def __call__(self, matches):
+    def __call__(self, matches, generator=None):
         if isinstance(matches, list):
             return tuple(zip(*(self.masks(labels >= 1, labels == 0) for labels in matches), strict=True))
         drawn = torch.stack([torch.logical_or(*self.masks(row >= 0, row == -1)).nonzero()[:, 0] for row in matches])

@@ -5,10 +5,10 @@ from safetensors.torch import save_file
 from torch.nn import functional as F
 
 from frcnn.errors import UserError
+from frcnn.model.pretrained import load_vit
 from frcnn.model.structures import Piece
 from frcnn.model.vit import FrozenViT
 from frcnn.model.vit_backbone import warp
-from frcnn.model.vit_weights import load_vit
 
 
 def trained_like(name, **options):

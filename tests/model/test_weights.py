@@ -7,8 +7,8 @@ from torchvision.models.detection._utils import overwrite_eps
 from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn.errors import UserError
-from frcnn.model.weights import COCO_WEIGHTS, load_detector_weights
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
+from frcnn.training.weights import COCO_WEIGHTS, load_detector_weights
 
 SMOKE = "experiment=smoke"
 COCO_NAMES = COCO_WEIGHTS["resnet50_fpn"].meta["categories"]

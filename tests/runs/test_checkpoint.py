@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from frcnn.errors import RunError, UserError
-from frcnn.runs.checkpoint import DamagedCheckpoint, model_weights, read_checkpoint, read_newest, write_checkpoint
+from frcnn.model.tensor_file import DamagedCheckpoint
+from frcnn.runs.checkpoint import model_weights, read_checkpoint, read_newest, write_checkpoint
 
 
 def checkpoint(step, **facts):

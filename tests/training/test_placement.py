@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import frcnn
-from frcnn.model.anchors import Anchors
+from frcnn.model.rpn import Anchors
 from frcnn.ops import matmul
 
 PACKAGE = Path(frcnn.__file__).parent

@@ -8,8 +8,8 @@ from torchvision.models import detection
 
 from benchmarks.contenders import train_config
 from frcnn.config.dotted import lookup
-from frcnn.model.weights import COCO_WEIGHTS
 from frcnn.runs.checkpoint import read_checkpoint
+from frcnn.training.weights import COCO_WEIGHTS
 from tests.conftest import REPOSITORY
 
 RECIPES = sorted(path.stem for path in (REPOSITORY / "conf/experiment").glob("*.yaml"))

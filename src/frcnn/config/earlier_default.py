@@ -45,7 +45,8 @@ def _reason(settings: TrainSettings, chosen: Collection[str]) -> str | None:
 def _preset_of(weights: str | None) -> str | None:
     if weights is None or not Path(weights).is_file():
         return None
-    from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file
+    from frcnn.model.tensor_file import read_tensor_file
+    from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint
 
     try:
         content = read_tensor_file(Path(weights))

@@ -20,7 +20,8 @@ from frcnn.files import write_file
 from frcnn.inference.card import Card
 from frcnn.inference.onnx_model import OnnxModel, is_onnx
 from frcnn.inference.pipeline import Pipeline, with_settings
-from frcnn.runs.checkpoint import Checkpoint, RunState, model_weights, peek
+from frcnn.model.tensor_file import peek
+from frcnn.runs.checkpoint import Checkpoint, RunState, model_weights
 
 _ONNX_SIZES = ((480, 640), (501, 333), (97, 61), (300, 1400))  # height, width
 _METADATA_BYTES = 1 << 20  # it comes last in an ONNX file

@@ -13,12 +13,12 @@ from frcnn.model.detector import FasterRCNN
 
 
 def build_model(
-    settings: Model, num_classes: int, *, load_pretrained: bool, backbone: nn.Module | None = None
+    settings: Model, num_classes: int, *, load_pretrained: bool, backbone: nn.Module | None = None, seed: int = 0
 ) -> FasterRCNN:
     """Without `load_pretrained` nothing is read or downloaded: the weights are to come from a checkpoint."""
     if is_legacy(settings.plain):
-        return assemble_legacy(settings.plain, num_classes, load_pretrained=load_pretrained)
-    return assemble(settings.plain, num_classes, load_pretrained=load_pretrained, backbone=backbone)
+        return assemble_legacy(settings.plain, num_classes, load_pretrained=load_pretrained, seed=seed)
+    return assemble(settings.plain, num_classes, load_pretrained=load_pretrained, backbone=backbone, seed=seed)
 
 
 def build_resize(settings: Model) -> Resize:

@@ -13,8 +13,8 @@ from frcnn.config.settings import RunsModel
 from frcnn.hardware.devices import pick_device
 from frcnn.inference.detector import Detector
 from frcnn.inference.onnx_model import is_onnx
+from frcnn.model.tensor_file import peek
 from frcnn.ops.machine import keep_freed_memory, usable_cores
-from frcnn.runs.checkpoint import peek
 from frcnn.runs.folder import vouches_for
 
 

@@ -17,7 +17,8 @@ from frcnn.legacy.optimizer import SavedOptimizer
 from frcnn.legacy.schedule import DEFAULT_DECAY_STEP, DEFAULT_EPOCHS, PASSES, milestones
 from frcnn.legacy.source import Source, parse_source
 from frcnn.legacy.summary import summary
-from frcnn.runs.checkpoint import Checkpoint, RunState, peek_state, read_tensor_file, write_checkpoint
+from frcnn.model.tensor_file import read_tensor_file
+from frcnn.runs.checkpoint import Checkpoint, RunState, peek_state, write_checkpoint
 from frcnn.runs.identity import normalised
 from frcnn.runs.outputs import Guard, output_file
 

@@ -20,9 +20,9 @@ def legacy_resize(settings: Settings) -> FloatResize:
     return FloatResize(settings["min_size"], settings["max_size"])
 
 
-def assemble_legacy(settings: Settings, num_classes: int, *, load_pretrained: bool) -> FasterRCNN:
+def assemble_legacy(settings: Settings, num_classes: int, *, load_pretrained: bool, seed: int = 0) -> FasterRCNN:
     _check(settings, load_pretrained=load_pretrained)
-    model = assemble(settings, num_classes, load_pretrained=load_pretrained)
+    model = assemble(settings, num_classes, load_pretrained=load_pretrained, seed=seed)
     body, roi_heads, resize = model.backbone.body, model.roi_heads, legacy_resize(settings)
     if load_pretrained:  # Caffe's networks read blue first
         first = next(layer for layer in body.modules() if isinstance(layer, nn.Conv2d))

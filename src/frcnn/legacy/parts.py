@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from frcnn.data.transforms import Resize
-from frcnn.model.anchors import Anchors
 from frcnn.model.boxes import BoxCoder, centres_and_sizes
 from frcnn.model.pooling import Pooler
+from frcnn.model.rpn import Anchors
 from frcnn.model.structures import Features, Size
 
 STRIDE = 16

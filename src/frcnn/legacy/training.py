@@ -15,7 +15,8 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.legacy.importing import imported_checkpoint
 from frcnn.legacy.source import is_source, parse_source
-from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file, write_checkpoint
+from frcnn.model.tensor_file import read_tensor_file
+from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, write_checkpoint
 
 
 @contextmanager

@@ -1,15 +1,16 @@
 """Puts a detector together from its settings, the plain dict that docs/models.md describes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torchvision.ops import FeaturePyramidNetwork
 
 from frcnn.errors import UserError
 from frcnn.model import bodies, box_heads
-from frcnn.model.anchors import Anchors
 from frcnn.model.backbone import Backbone
 from frcnn.model.boxes import BoxCoder
 from frcnn.model.detector import FasterRCNN, Preprocess
@@ -17,7 +18,7 @@ from frcnn.model.edge_head import EdgeHead
 from frcnn.model.matching import Matcher, Sampler
 from frcnn.model.pooling import Pooler
 from frcnn.model.roi_heads import BoxPredictor, RoIHeads
-from frcnn.model.rpn import RPN, ProposalCounts, RPNHead
+from frcnn.model.rpn import RPN, Anchors, ProposalCounts, RPNHead
 from frcnn.model.vit import FrozenViT
 from frcnn.model.vit_backbone import ViTBackbone
 from frcnn.terminal import plural
@@ -25,11 +26,30 @@ from frcnn.terminal import plural
 Settings = Mapping[str, Any]
 
 
+class _SeededInit(TorchFunctionMode):
+    """Layers draw their first weights from the global generator, which threads share. In here they get their own."""
+
+    _DRAWING = frozenset({"uniform_", "normal_", "kaiming_uniform_", "rand", "randn"})
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = {"generator": self._generator} if getattr(func, "__name__", None) in self._DRAWING else {}
+        return func(*args, **(kwargs or {}) | own)
+
+
 def assemble(
-    settings: Settings, num_classes: int, *, load_pretrained: bool, backbone: nn.Module | None = None
+    settings: Settings, num_classes: int, *, load_pretrained: bool, backbone: nn.Module | None = None, seed: int = 0
 ) -> FasterRCNN:
-    """`backbone` is the user's own network, which `settings` can only describe."""
+    """`backbone` is the user's own network, which `settings` can only describe. `seed` draws the random weights."""
     _check_levels(settings)
+    with _SeededInit(seed):
+        return _detector(settings, num_classes, backbone, load_pretrained=load_pretrained)
+
+
+def _detector(settings: Settings, num_classes: int, backbone: nn.Module | None, *, load_pretrained: bool) -> FasterRCNN:
     name, strides, vit = settings["backbone"], settings["strides"], settings["vit"]
     body_strides = [stride for stride in strides if stride <= max(vit["detail_stride"], strides[0])] if vit else strides
     if isinstance(name, str):
@@ -67,7 +87,7 @@ def _imagenet_body(
     is_stock = bodies.architecture(name) in bodies.TORCHVISION_NETWORKS
     network = bodies.torchvision_network(name, frozen_norm=frozen_norm) if is_stock else bodies.timm_network(name)
     if pretrained and load_pretrained:
-        from frcnn.model.imagenet import load_imagenet  # here, since it imports timm
+        from frcnn.model.pretrained import load_imagenet  # here, since it imports timm
 
         load_imagenet(network, name, None if pretrained is True else pretrained)
     if is_stock:
@@ -92,7 +112,7 @@ def _vit_backbone(settings: Settings, body: bodies.AnyBody, *, load_pretrained: 
         )
     frozen = FrozenViT(vit["name"], cell=vit["cell"], tuned=tuned)
     if load_pretrained:
-        from frcnn.model.vit_weights import load_vit  # here, since it imports timm
+        from frcnn.model.pretrained import load_vit  # here, since it imports timm
 
         load_vit(frozen, vit["file"])
     channels = settings["fpn"]["channels"]

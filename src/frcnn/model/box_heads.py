@@ -2,11 +2,23 @@
 
 from collections import OrderedDict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torchvision import models
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead
 
 from frcnn.errors import UserError
+
+
+class Dropout(nn.Dropout):
+    """The stock one takes no generator."""
+
+    generator: torch.Generator | None = None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        return x * torch.empty_like(x).bernoulli_(1 - self.p, generator=self.generator).div_(1 - self.p)
 
 
 def mlp_head(channels: int, size: int, width: int) -> tuple[nn.Sequential, int]:
@@ -31,7 +43,8 @@ def backbone_head(network: nn.Module, strides: list[int], size: int) -> tuple[nn
     if isinstance(network, models.ResNet) and strides == [16]:
         return nn.Sequential(network.layer4, nn.AdaptiveAvgPool2d(1), nn.Flatten()), network.fc.in_features
     if isinstance(network, models.VGG) and strides == [16] and size == 7:
-        return nn.Sequential(nn.Flatten(), *network.classifier[:-1]), 4096
+        layers = (Dropout(each.p) if isinstance(each, nn.Dropout) else each for each in network.classifier[:-1])
+        return nn.Sequential(nn.Flatten(), *layers), 4096
     raise UserError(
         "model.roi.head=backbone needs a ResNet or VGG-16 with model.fpn=null and model.strides=[16], "
         "and for VGG-16 model.roi.size=7.\nUse model=resnet50_c4 or model=vgg16, or model.roi.head=mlp."

@@ -57,10 +57,11 @@ def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:
     return shared / (sum(centres_and_sizes(each)[1].prod(-1) for each in (boxes, others)) - shared).clamp(min=1e-9)
 
 
-def jittered(boxes: Tensor, spread: float) -> Tensor:
+def jittered(boxes: Tensor, spread: float, generator: torch.Generator | None = None) -> Tensor:
     """Each side moved at random by about this share of the box's size, but never past the opposite one."""
     sizes = centres_and_sizes(boxes)[1]
-    return boxes + torch.cat([sizes, sizes], -1) * (spread * torch.randn_like(boxes)).clamp(-0.4, 0.4)
+    noise = torch.empty_like(boxes).normal_(generator=generator)
+    return boxes + torch.cat([sizes, sizes], -1) * (spread * noise).clamp(-0.4, 0.4)
 
 
 def mirror(boxes: Tensor, width: int) -> Tensor:

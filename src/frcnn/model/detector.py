@@ -65,12 +65,20 @@ class FasterRCNN(nn.Module):
         return self.backbone.vit if isinstance(self.backbone, ViTBackbone) else None
 
     def losses(
-        self, images: Sequence[Tensor], targets: Sequence[Target], pieces: Sequence[Sequence[Piece]] = ()
+        self,
+        images: Sequence[Tensor],
+        targets: Sequence[Target],
+        pieces: Sequence[Sequence[Piece]] = (),
+        *,
+        generator: torch.Generator | None = None,
     ) -> dict[str, Tensor]:
-        """The losses by name. After `eval()` they leave BatchNorm's statistics as they are."""
+        """The losses by name. After `eval()` they leave BatchNorm's statistics as they are.
+
+        Random choices come from `generator`, on the model's device, or else from the global one.
+        """
         features, truth = self.features(images, pieces), Truth.of(targets)
-        proposals, rpn_losses = self.rpn.proposals_and_losses(features, truth)
-        return rpn_losses | self.roi_heads.losses(features, proposals, truth)
+        proposals, rpn_losses = self.rpn.proposals_and_losses(features, truth, generator)
+        return rpn_losses | self.roi_heads.losses(features, proposals, truth, generator)
 
     @torch.no_grad()
     def detections(self, images: Sequence[Tensor], output_sizes: Sequence[Size]) -> list[Detections]:

@@ -65,9 +65,17 @@ class EdgeHead(nn.Module):
         better = centres.repeat(1, 2) + sides * self.outwards * sizes.repeat(1, 2)
         return better, full_precision(self.iou_pred(ratings))[:, 0]
 
-    def errors(self, features: Features, boxes: Tensor, images: Tensor, matches: Tensor, truth: Truth) -> Tensor:
+    def errors(
+        self,
+        features: Features,
+        boxes: Tensor,
+        images: Tensor,
+        matches: Tensor,
+        truth: Truth,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
         """(R,) losses. Objects teach the sides; all boxes teach the rating, from 0 at an overlap of one half to 1."""
-        better, logits = self(features, jittered(boxes, _JITTER), images)
+        better, logits = self(features, jittered(boxes, _JITTER, generator), images)
         gt_boxes = truth.boxes[images, matches.clamp(min=0)]
         misses = _LOSS_SCALE * (better - gt_boxes) / centres_and_sizes(gt_boxes)[1].repeat(1, 2).clamp(min=4)
         placing = F.smooth_l1_loss(misses, torch.zeros_like(misses), beta=0.1, reduction="none").sum(1)

@@ -66,9 +66,9 @@ class Sampler:
     count: int
     object_fraction: float
 
-    def __call__(self, matches: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, matches: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
         """Draw at random: (N, S) indices and their matches, which are UNUSED where candidates ran out."""
-        lots = torch.rand(matches.shape, device=matches.device)
+        lots = torch.rand(matches.shape, device=matches.device, generator=generator)
         most_objects = min(int(self.count * self.object_fraction), matches.shape[1])
         object_lots, objects = torch.where(matches >= 0, lots + 1, -1).topk(most_objects)
         lots = torch.where(matches == BACKGROUND, lots, -1)

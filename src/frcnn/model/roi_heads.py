@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
+from frcnn.model.box_heads import Dropout
 from frcnn.model.boxes import BoxCoder, full_precision, has_sides, jittered, mirror
 from frcnn.model.edge_head import EdgeHead
 from frcnn.model.layers import run
@@ -22,7 +23,18 @@ from frcnn.model.structures import Detections, Features, Size
 _OBJECT_JITTER = 0.1  # of its size
 
 
-class _Opinion(NamedTuple):
+class SampledRoIs(NamedTuple):
+    """The proposals that a step learns from, of all its images."""
+
+    boxes: Tensor  # (S, 4)
+    images: Tensor  # (S,)
+    slots: Tensor  # (S,) each one's place among its image's
+    matches: Tensor  # (S,)
+    gt_classes: Tensor  # (S,)
+    gt_boxes: Tensor  # (S, 4)
+
+
+class BoxPredictions(NamedTuple):
     """What the head makes of each proposal."""
 
     scores: Tensor  # (R, K - 1)
@@ -71,39 +83,63 @@ class RoIHeads(nn.Module):
         self.refine, self.tuned = refine, tuned
         self.edge_head, self.jittered_objects = edge_head, jittered_objects
 
-    def losses(self, features: Features, proposals: Proposals, truth: Truth) -> dict[str, Tensor]:
+    def losses(
+        self, features: Features, proposals: Proposals, truth: Truth, generator: torch.Generator | None = None
+    ) -> dict[str, Tensor]:
+        rois = self._sample(proposals, truth, generator)
+        for layer in self.box_head:
+            if isinstance(layer, Dropout):
+                layer.generator = generator
+        logits, deltas = self.box_predictor(self._vectors(features, rois.boxes, rois.images))
+        losses = self._box_losses(rois, logits, deltas)
+        if self.edge_head is not None:
+            losses["loss_edges"] = self._edge_loss(features, rois, logits.detach(), deltas.detach(), truth, generator)
+        return losses
+
+    def _sample(self, proposals: Proposals, truth: Truth, generator: torch.Generator | None) -> SampledRoIs:
         # The objects themselves are candidates too, so that there are positives from the first step.
-        copies = [jittered(truth.boxes, _OBJECT_JITTER) for _ in range(self.jittered_objects)]
+        copies = [jittered(truth.boxes, _OBJECT_JITTER, generator) for _ in range(self.jittered_objects)]
         known = torch.cat([truth.boxes, *copies], 1)
         candidates = torch.cat([proposals.boxes, known], 1)
         real = torch.cat([proposals.logits > -torch.inf, has_sides(known, 1e-3)], 1)
-        drawn, matches = self.sampler(torch.where(real, self.matcher(candidates, truth), UNUSED))
+        drawn, matches = self.sampler(torch.where(real, self.matcher(candidates, truth), UNUSED), generator)
         images, slots = (matches != UNUSED).nonzero().unbind(1)
         boxes, matches = candidates[images, drawn[images, slots]], matches[images, slots]
         is_object, objects = matches >= 0, matches.clamp(min=0)
         gt_classes = (truth.labels[images, objects] + 1) * is_object
         gt_boxes = torch.where(is_object[:, None], truth.boxes[images, objects], boxes)
+        return SampledRoIs(boxes, images, slots, matches, gt_classes, gt_boxes)
 
-        logits, all_deltas = self.box_predictor(self._vectors(features, boxes, images))
-        deltas = all_deltas[torch.arange(len(boxes), device=boxes.device), gt_classes]
-        box_errors = F.smooth_l1_loss(deltas, self.coder.encode(gt_boxes, boxes), beta=self.box_beta, reduction="none")
-        count = max(1, len(boxes))
-        losses = {
-            "loss_classifier": F.cross_entropy(logits, gt_classes, reduction="sum") / count,
-            "loss_box_reg": (box_errors.sum(1) * is_object).sum() / count,
+    def _box_losses(self, rois: SampledRoIs, logits: Tensor, deltas: Tensor) -> dict[str, Tensor]:
+        deltas = deltas[torch.arange(len(deltas), device=deltas.device), rois.gt_classes]
+        goals = self.coder.encode(rois.gt_boxes, rois.boxes)
+        box_errors = F.smooth_l1_loss(deltas, goals, beta=self.box_beta, reduction="none")
+        count = max(1, len(logits))
+        return {
+            "loss_classifier": F.cross_entropy(logits, rois.gt_classes, reduction="sum") / count,
+            "loss_box_reg": (box_errors.sum(1) * (rois.matches >= 0)).sum() / count,
         }
-        if self.edge_head is not None:
-            # Objects, which the sampler puts first in random order, and the background that looks most like one.
-            samples = self.edge_head.samples
-            doubts = torch.where(is_object, torch.inf, logits.detach().softmax(1)[:, 0])
-            doubtful = doubts.topk(min(len(boxes), len(drawn) * (1 + samples // 3)), largest=False).indices
-            (chosen,) = torch.where((is_object & (slots < samples)).index_fill(0, doubtful, True))
-            classes = torch.where(is_object, gt_classes, logits[:, 1:].argmax(1) + 1)[chosen]
-            better = self.coder.decode(all_deltas.detach()[chosen, classes], boxes[chosen])
-            errors = self.edge_head.errors(features, better, images[chosen], matches[chosen], truth)
-            # Weighed like the box loss, as if every object had been chosen.
-            losses["loss_edges"] = errors.sum() * is_object.sum() / is_object[chosen].sum().clamp(min=1) / count
-        return losses
+
+    def _edge_loss(
+        self,
+        features: Features,
+        rois: SampledRoIs,
+        logits: Tensor,
+        deltas: Tensor,
+        truth: Truth,
+        generator: torch.Generator | None,
+    ) -> Tensor:
+        """On some objects, which the sampler puts first in random order, and the background most like an object."""
+        assert self.edge_head is not None
+        samples, is_object = self.edge_head.samples, rois.matches >= 0
+        doubts = torch.where(is_object, torch.inf, logits.softmax(1)[:, 0])
+        doubtful = doubts.topk(min(len(logits), len(truth.boxes) * (1 + samples // 3)), largest=False).indices
+        (chosen,) = torch.where((is_object & (rois.slots < samples)).index_fill(0, doubtful, True))
+        classes = torch.where(is_object, rois.gt_classes, logits[:, 1:].argmax(1) + 1)[chosen]
+        boxes = self.coder.decode(deltas[chosen, classes], rois.boxes[chosen])
+        errors = self.edge_head.errors(features, boxes, rois.images[chosen], rois.matches[chosen], truth, generator)
+        # Weighed like the box loss, as if every object had been chosen.
+        return errors.sum() * is_object.sum() / is_object[chosen].sum().clamp(min=1) / max(1, len(logits))
 
     def detections(self, features: Features, proposals: Proposals, output_sizes: Sequence[Size]) -> list[Detections]:
         """If the N images' features are followed by those of their mirror images, both views are averaged."""
@@ -111,45 +147,49 @@ class RoIHeads(nn.Module):
         for image, output_size in enumerate(output_sizes):
             mirrored = len(output_sizes) + image if len(features.sizes) > len(output_sizes) else None
             boxes = proposals.boxes[image][proposals.logits[image] > -torch.inf]
-            opinion = self._opinion(features, image, boxes)
+            predictions = self._predict(features, image, boxes)
             if self.refine or mirrored is not None or self.edge_head is not None:
                 # Most proposals are plainly background. The first always stays, as ONNX cannot pool no boxes.
                 ranks = torch.arange(boxes.shape[0], device=boxes.device)
-                promising = (opinion.scores.amax(1) > self.score_floor) | (ranks == 0)
-                opinion = _Opinion(*(field[promising] for field in opinion))
-                opinion = self._with_mirrored(opinion, features, mirrored, boxes[promising])
+                promising = (predictions.scores.amax(1) > self.score_floor) | (ranks == 0)
+                predictions = BoxPredictions(*(field[promising] for field in predictions))
+                predictions = self._with_mirrored(predictions, features, mirrored, boxes[promising])
             if self.refine:  # a second look from the better box; its scores alone would rank duplicates too high
-                boxes = opinion.best_boxes()
-                second = self._with_mirrored(self._opinion(features, image, boxes), features, mirrored, boxes)
-                opinion = opinion._replace(scores=(opinion.scores + second.scores) / 2, boxes=second.boxes)
+                boxes = predictions.best_boxes()
+                second = self._with_mirrored(self._predict(features, image, boxes), features, mirrored, boxes)
+                predictions = predictions._replace(scores=(predictions.scores + second.scores) / 2, boxes=second.boxes)
             if self.edge_head is not None:
-                opinion = self._with_edges(opinion, features, image, mirrored)
-            found.append(self._select(*opinion, features.sizes[image], output_size))
+                predictions = self._with_edges(predictions, features, image, mirrored)
+            found.append(self._select(*predictions, features.sizes[image], output_size))
         return found
 
-    def _opinion(self, features: Features, image: int, proposals: Tensor) -> _Opinion:
+    def _predict(self, features: Features, image: int, proposals: Tensor) -> BoxPredictions:
         vectors = self._vectors(features, proposals, _all_of(image, proposals))
         logits, deltas = self.box_predictor(vectors)
         boxes = self.coder.clip(self.coder.decode(deltas[:, 1:], proposals[:, None]), features.sizes[image])
-        return _Opinion(logits.softmax(1)[:, 1:], boxes, vectors)
+        return BoxPredictions(logits.softmax(1)[:, 1:], boxes, vectors)
 
-    def _with_mirrored(self, own: _Opinion, features: Features, mirrored: int | None, proposals: Tensor) -> _Opinion:
+    def _with_mirrored(
+        self, own: BoxPredictions, features: Features, mirrored: int | None, proposals: Tensor
+    ) -> BoxPredictions:
         if mirrored is None:
             return own
         width = features.sizes[mirrored][1]
-        other = self._opinion(features, mirrored, mirror(proposals, width))
+        other = self._predict(features, mirrored, mirror(proposals, width))
         return own._replace(scores=(own.scores + other.scores) / 2, boxes=(own.boxes + mirror(other.boxes, width)) / 2)
 
-    def _with_edges(self, opinion: _Opinion, features: Features, image: int, mirrored: int | None) -> _Opinion:
+    def _with_edges(
+        self, predictions: BoxPredictions, features: Features, image: int, mirrored: int | None
+    ) -> BoxPredictions:
         """One box for all classes, and as scores the geometric means of their chances and its rating."""
         assert self.edge_head is not None
-        given, size = opinion.best_boxes(), features.sizes[image]
+        given, size = predictions.best_boxes(), features.sizes[image]
         boxes, logits = self.edge_head(features, given, _all_of(image, given))
         if mirrored is not None:
             other, other_logits = self.edge_head(features, mirror(given, size[1]), _all_of(mirrored, given))
             boxes, logits = (boxes + mirror(other, size[1])) / 2, (logits + other_logits) / 2
-        boxes = self.coder.clip(boxes, size)[:, None].expand_as(opinion.boxes)
-        return opinion._replace(scores=(opinion.scores * logits.sigmoid()[:, None]).sqrt(), boxes=boxes)
+        boxes = self.coder.clip(boxes, size)[:, None].expand_as(predictions.boxes)
+        return predictions._replace(scores=(predictions.scores * logits.sigmoid()[:, None]).sqrt(), boxes=boxes)
 
     def _select(self, scores: Tensor, boxes: Tensor, vectors: Tensor, size: Size, output_size: Size) -> Detections:
         sources, labels = torch.where((scores > self.score_floor) & has_sides(boxes, 1e-2))

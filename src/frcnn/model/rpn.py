@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import Conv2dNormActivation, batched_nms
 
-from frcnn.model.anchors import Anchors
 from frcnn.model.boxes import BoxCoder, full_precision, has_sides
 from frcnn.model.layers import run
 from frcnn.model.matching import UNUSED, Matcher, Sampler, Truth
@@ -30,6 +30,41 @@ class ProposalCounts:
 class Proposals(NamedTuple):
     boxes: Tensor  # (N, R, 4), best first
     logits: Tensor  # (N, R); -inf where an image has fewer than R
+
+
+class Anchors(nn.Module):
+    """Boxes on the grids of a feature pyramid, placed as torchvision places them."""
+
+    cell_anchors: Tensor  # (levels, A, 4), around the first cell
+
+    def __init__(self, cell_anchors: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("cell_anchors", cell_anchors, persistent=False)
+
+    @classmethod
+    def of(cls, sizes: Sequence[Sequence[float]], ratios: Sequence[float]) -> "Anchors":
+        """Each level's sizes at every ratio of height to width."""
+        return cls(torch.stack(AnchorGenerator(sizes, [ratios] * len(sizes)).cell_anchors))
+
+    @property
+    def per_cell(self) -> int:
+        return self.cell_anchors.shape[1]
+
+    def forward(self, levels: Sequence[Tensor], canvas: Size) -> list[Tensor]:
+        """(H·W·A, 4) for each level."""
+        anchors = []
+        for index, level in enumerate(levels):
+            height, width = level.shape[2:]
+            y_step, x_step = self.steps((height, width), canvas)
+            ys = torch.arange(height, device=level.device) * y_step
+            xs = torch.arange(width, device=level.device) * x_step
+            y, x = torch.meshgrid(ys, xs, indexing="ij")
+            shifts = torch.stack([x, y, x, y], -1).reshape(-1, 1, 4).to(self.cell_anchors.dtype)
+            anchors.append((shifts + self.cell_anchors[index]).reshape(-1, 4))
+        return anchors
+
+    def steps(self, grid: Size, canvas: Size) -> Size:
+        return canvas[0] // grid[0], canvas[1] // grid[1]
 
 
 class RPNHead(nn.Module):
@@ -104,10 +139,12 @@ class RPN(nn.Module):
         outputs = [self.head(level, tuned=self.tuned) for level in features.levels]
         return self._propose(outputs, self.anchors(features.levels, features.canvas), features.sizes, self.test_counts)
 
-    def proposals_and_losses(self, features: Features, truth: Truth) -> tuple[Proposals, dict[str, Tensor]]:
+    def proposals_and_losses(
+        self, features: Features, truth: Truth, generator: torch.Generator | None = None
+    ) -> tuple[Proposals, dict[str, Tensor]]:
         anchors = self.anchors(features.levels, features.canvas)
         all_anchors = torch.cat(anchors)
-        drawn, matches = self.sampler(self.matcher(all_anchors[None], truth))
+        drawn, matches = self.sampler(self.matcher(all_anchors[None], truth), generator)
         images = torch.arange(len(drawn), device=drawn.device)[:, None].expand_as(drawn)
 
         # The loss touches S anchors only, so the tuned path spares the dense head its backward pass.

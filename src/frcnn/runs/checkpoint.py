@@ -5,20 +5,18 @@ PyTorch is imported only where tensors are read or written, so that finding and 
 
 import io
 import pickle
-import re
 import struct
-import warnings
-import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config
 from frcnn.config.upgrade import upgraded
 from frcnn.errors import UserError
 from frcnn.files import replacing
+from frcnn.model.tensor_file import DamagedCheckpoint, peek, read_tensor_file
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -79,56 +77,6 @@ class RunState:
         return self.requested.get("started_in")
 
 
-class DamagedCheckpoint(UserError):
-    """The file is cut short, corrupt, or was never written by PyTorch."""
-
-
-def read_tensor_file(path: Path) -> Any:
-    """Load any PyTorch file onto the CPU without running code from it."""
-    try:
-        file = Path(path).open("rb")  # noqa: SIM115 (failing to open and failing to parse are told apart)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.\nGive the path of a checkpoint file.") from None
-    with file, warnings.catch_warnings(action="ignore"):
-        try:
-            _verify_checksums(file)
-            return _load(file)
-        except MemoryError:
-            raise
-        except Exception as error:  # a damaged file can make the unpickler raise nearly anything
-            needed = re.search(r"GLOBAL (\w+\.[\w.]+)", str(error))
-            if needed and isinstance(error, pickle.UnpicklingError):
-                raise UserError(
-                    f"{path} is refused: it holds a Python object ({needed[1]}), and loading that could run code.\n"
-                    "Only files that load with weights_only=True are read. Save it again with tensors and plain values."
-                ) from None
-            raise DamagedCheckpoint(
-                f"{path} is damaged or is not a checkpoint.\nCopy or download it again, or use another checkpoint."
-            ) from None
-
-
-def _load(file: BinaryIO) -> Any:
-    import torch
-
-    from frcnn.model.unzipped_file import read_unzipped
-
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        if zipfile.is_zipfile(file):
-            raise
-        return read_unzipped(file)
-
-
-def _verify_checksums(file: BinaryIO) -> None:
-    """PyTorch writes a checksum for each tensor but would load flipped bits without a word."""
-    if file.read(2) == b"PK":
-        with zipfile.ZipFile(file) as archive:
-            if any(entry.CRC for entry in archive.infolist()) and (name := archive.testzip()):
-                raise zipfile.BadZipFile(name)
-    file.seek(0)
-
-
 def read_checkpoint(path: Path) -> Checkpoint:
     return as_checkpoint(read_tensor_file(path), path)
 
@@ -177,21 +125,6 @@ def read_newest(last: Path) -> tuple[Path, Checkpoint]:
             raise DamagedCheckpoint(f"{last} is damaged, and no earlier save can be read.\n{remedy}") from damage
         terminal.warn(f"{last} is damaged; falling back to the save before it (step {checkpoint['global_step']}).")
         return previous, checkpoint
-
-
-def peek(path: Path) -> dict[str, Any]:
-    """The entries of any PyTorch file, unchecked; empty if it is none. Its tensors are mapped, not read."""
-    import torch
-
-    try:
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-            if zipfile.is_zipfile(path):
-                content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            else:
-                content = _load(file)
-    except Exception:  # a damaged file can make the unpickler raise nearly anything
-        return {}
-    return content if isinstance(content, dict) else {}
 
 
 def peek_state(path: Path) -> RunState | None:

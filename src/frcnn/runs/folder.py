@@ -19,7 +19,8 @@ from frcnn.config.dotted import lookup
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.files import beside_if_locked, head, json_object, starts_with, write_file
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek
+from frcnn.model.tensor_file import peek
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS
 from frcnn.runs.outputs import Guard
 
 _LOCK = ".lock"

@@ -14,7 +14,8 @@ from frcnn.data.object_sizes import Scaling, by_class, cap_misfits, input_sides,
 from frcnn.data.tiles import Crops, check_tile_count, tile_count
 from frcnn.datasets.catalog import Catalog
 from frcnn.model.bodies import OwnBody
-from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, read_tensor_file
+from frcnn.model.tensor_file import read_tensor_file
+from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint
 
 _SMALL_OBJECT = 26  # pixels that the smallest objects should measure in the input
 _USUAL_SHORT_SIDE, _LARGEST_SHORT_SIDE = 224, 448

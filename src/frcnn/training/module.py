@@ -34,7 +34,6 @@ from frcnn.inference.prediction import Prediction
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
 from frcnn.model.structures import Detections, Piece
-from frcnn.model.weights import load_detector_weights
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
 from frcnn.runs.identity import without_notes
 from frcnn.training import standalone, state
@@ -45,6 +44,7 @@ from frcnn.training.loggers import log_settings
 from frcnn.training.optim import build_optimizer, clip_gradient_norm, learning_rate, scale_rates, set_rate
 from frcnn.training.schedule import RunLength
 from frcnn.training.validation import Scores, Validated, score_pass
+from frcnn.training.weights import load_detector_weights
 
 _THRESHOLDS = ("threshold", "class_thresholds")
 _PART_OF_THE_MODEL = ("pixel_range", "tile")  # the keys of `data` that say how it sees a picture
@@ -131,7 +131,11 @@ class DetectorModule(LightningModule):
         weights = settings.weights if load_weights else None
         torch.manual_seed(settings.seed)
         model = build_model(
-            settings.model, len(classes), load_pretrained=load_weights and not weights, backbone=backbone
+            settings.model,
+            len(classes),
+            load_pretrained=load_weights and not weights,
+            backbone=backbone,
+            seed=settings.seed,
         )
         if weights:
             load_detector_weights(model, weights, preset=settings.model.name, classes=classes)

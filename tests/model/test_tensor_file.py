@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from frcnn.errors import UserError
-from frcnn.runs.checkpoint import DamagedCheckpoint, is_resumable, read_tensor_file
+from frcnn.model.tensor_file import DamagedCheckpoint, read_tensor_file
+from frcnn.runs.checkpoint import is_resumable
 
 
 @pytest.fixture

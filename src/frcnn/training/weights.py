@@ -11,7 +11,8 @@ from torchvision.models import detection
 
 from frcnn.errors import UserError
 from frcnn.model.detector import FasterRCNN
-from frcnn.runs.checkpoint import model_weights, read_checkpoint, read_tensor_file
+from frcnn.model.tensor_file import read_tensor_file
+from frcnn.runs.checkpoint import model_weights, read_checkpoint
 from frcnn.terminal import say
 
 COCO_WEIGHTS = {

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from frcnn.errors import UserError
-from frcnn.model import hub
+from frcnn.model import pretrained
 from frcnn.model.assembly import assemble
 
 
@@ -55,7 +55,20 @@ def test_a_silent_hub_is_given_up_on_with_both_ways_on(settings, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments: None)
-        monkeypatch.setattr(hub, "_HUB_SECONDS", 0.2)
-        with pytest.raises(UserError, match=r"cannot download(.|\n)*model.pretrained=FILE.*model.pretrained=false"):
+        monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments, **options: None)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+        with pytest.raises(
+            UserError,
+            match=r"cannot download.*(0.2 seconds|timed out)(.|\n)*model.pretrained=FILE.*model.pretrained=false",
+        ):
             assemble(settings("model=resnet18_fpn"), 3, load_pretrained=True)
+
+
+def test_the_default_weights_are_asked_for_by_commit(settings, monkeypatch):
+    asked = []
+    monkeypatch.setattr(pretrained, "_reach_hub", lambda: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments, **options: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names, revision: asked.append(revision) or "file")
+    pretrained._download_vit(settings()["vit"]["name"])
+    pretrained._download_imagenet(settings()["backbone"])
+    assert [len(revision) for revision in asked] == [40, 40]
