@@ -14,10 +14,10 @@ import yaml
 from omegaconf import OmegaConf
 
 from frcnn import Detector
-from frcnn.config import released, upgrade
 from frcnn.config.composing import CONF
 from frcnn.config.dotted import updated
 from frcnn.config.keys import flatten
+from frcnn.runs import migrations
 from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.runs.plan import Plan
 from tests.released.conftest import FILES
@@ -42,7 +42,7 @@ def change_defaults(tmp_path_factory, monkeypatch):
         smoke = conf / "experiment/smoke.yaml"
         settings = updated(yaml.safe_load(smoke.read_text()), {"trainer.max_epochs": 5, "defaults": []})
         smoke.write_text("# @package _global_\n" + yaml.safe_dump(settings))
-        monkeypatch.setitem(upgrade.ADDED_KEYS, "model.novelty", "old")
+        monkeypatch.setitem(migrations.ADDED_KEYS, "model.novelty", "old")
 
     return change
 
@@ -164,13 +164,13 @@ def test_todays_run_outlives_the_defaults_but_not_a_change_to_the_users_own_file
 
 
 def test_every_key_added_since_has_a_value_for_old_runs():
-    """If this fails, add a line to ADDED_KEYS in config/upgrade.py."""
+    """If this fails, add a line to ADDED_KEYS in runs/migrations.py."""
     missing = set()
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         for model, optim in [("resnet18_lite", "adamw"), ("resnet50_fpn", "sgd"), ("legacy_vgg16", "sgd_classic")]:
             today = OmegaConf.to_container(hydra.compose("train", [f"model={model}", f"optim={optim}"]))
-            then = released.released_defaults({"model": model, "optim": optim})
-            missing |= flatten(today).keys() - then.keys() - upgrade.ADDED_KEYS.keys()
+            then = migrations.first_defaults({"model": model, "optim": optim})
+            missing |= flatten(today).keys() - then.keys() - migrations.ADDED_KEYS.keys()
     assert missing == set()
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from frcnn.config.durations import budget_seconds
+from frcnn.config.rules import budget_seconds
 from frcnn.training.callbacks import budget, throughput
 from frcnn.training.module import DetectorModule
 from tests.training.harness import differences, stop_after

@@ -16,7 +16,7 @@ from frcnn.config.dotted import Config
 from frcnn.config.earlier_default import with_fitting_model
 from frcnn.config.job import Job
 from frcnn.config.keys import flatten
-from frcnn.config.released import is_released
+from frcnn.runs.migrations import is_released
 
 
 def current_job(name: str, composed: DictConfig) -> Job[Any]:

@@ -2,7 +2,7 @@
 
 from frcnn.config.composing import compose_job
 from frcnn.config.job import Job
-from frcnn.config.section import Section
+from frcnn.config.settings import Section
 
 HELP = """
 List the versions and devices that frcnn sees, and run a training step on each device.

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from frcnn.config.dotted import Config, within
 from frcnn.config.keys import flatten
-from frcnn.config.section import Section
+from frcnn.config.settings import Section
 
 S = TypeVar("S", bound=Section, covariant=True)
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from frcnn.config.dotted import Config, within
 from frcnn.config.rules import Rule
-from frcnn.config.section import Key, Kind, Section
-from frcnn.config.settings import SETTINGS, TrainSettings
+from frcnn.config.settings import SETTINGS, Key, Kind, Section, TrainSettings
 
 
 def declared(settings: type[Section]) -> dict[str, Key]:

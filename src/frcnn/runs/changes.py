@@ -8,13 +8,12 @@ from frcnn.config.code import TARGET, entries, is_object
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.job import Job
 from frcnn.config.keys import CODE_KEYS, DATA_PATH_KEYS, flatten, is_identity, kind_of
-from frcnn.config.section import Kind
-from frcnn.config.settings import TrainSettings
+from frcnn.config.settings import Kind, TrainSettings
 from frcnn.errors import UserError
 from frcnn.runs.checkpoint import RunState
 from frcnn.runs.finding import shown
 from frcnn.runs.folder import vouches_for
-from frcnn.runs.identity import deciding, differences, replaced_length
+from frcnn.runs.identity import differences, identity_keys, replaced_length
 
 
 def overrides_on_resume(job: Job[TrainSettings], requested: Config, config: Config) -> Config:
@@ -36,7 +35,7 @@ def overrides_on_resume(job: Job[TrainSettings], requested: Config, config: Conf
 def outdated_defaults(job: Job[TrainSettings], requested: Config) -> list[str]:
     """The settings that a run keeps although its command would give others today; a group stands for its keys."""
     saved, today = flatten(requested), flatten(job.settings.plain)
-    keys = [key for key in deciding(job, saved, length=True) if today.get(key, saved[key]) != saved[key]]
+    keys = [key for key in identity_keys(job, saved, length=True) if today.get(key, saved[key]) != saved[key]]
     groups = [key for key in keys if within(key, "choices")]
     sections = [key.removeprefix("choices.").replace("/", ".") for key in groups]
     return [shown(key, saved[key]) for key in groups + [key for key in keys if not within(key, "choices", *sections)]]

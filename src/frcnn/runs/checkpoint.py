@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config
-from frcnn.config.upgrade import upgraded
 from frcnn.errors import UserError
 from frcnn.files import replacing
 from frcnn.model.tensor_file import DamagedCheckpoint, peek, read_tensor_file
+from frcnn.runs.migrations import upgraded
 
 if TYPE_CHECKING:
     from torch import Tensor

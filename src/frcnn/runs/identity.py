@@ -1,4 +1,4 @@
-"""What makes a command's run the same as a saved one. The kinds of key are in config/section.py."""
+"""What makes a command's run the same as a saved one. The kinds of key are in config/settings.py."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, PATH_KEYS, flatten, is_identity
 from frcnn.config.settings import TrainSettings
-from frcnn.config.upgrade import with_added_keys
+from frcnn.runs.migrations import with_added_keys
 
 Difference = tuple[str, Any, Any]  # a key, a saved run's value, and the wanted value
 
@@ -33,7 +33,7 @@ def without_notes(settings: TrainSettings) -> TrainSettings:
     return TrainSettings({key: value for key, value in settings.plain.items() if key not in notes})
 
 
-def deciding(job: Job[TrainSettings], keys: Config, *, length: bool = False) -> Config:
+def identity_keys(job: Job[TrainSettings], keys: Config, *, length: bool = False) -> Config:
     """Those of `keys` by which the job recognises a run."""
     swept = [job.as_key(name) for name in job.swept or ()]
     return {
@@ -48,7 +48,7 @@ def differences(job: Job[TrainSettings], requested: Config) -> list[Difference]:
     asked, saved = flatten(job.settings.plain), flatten(requested)
     differing = {
         key: (key, saved.get(key), asked.get(key))
-        for key in deciding(job, saved | asked, length=True)
+        for key in identity_keys(job, saved | asked, length=True)
         if saved.get(key) != asked.get(key)
     }
     if all(within(key, "choices") for key in differing):
@@ -56,7 +56,7 @@ def differences(job: Job[TrainSettings], requested: Config) -> list[Difference]:
     ours, theirs = job.settings.chosen, TrainSettings(requested).chosen
     # What the run chose may only have happened to become the default. The user's own files may set it to that, unseen.
     if job.from_own_files is None:
-        left_out = deciding(job, {key: saved.get(key) for key in theirs if key not in ours}, length=True)
+        left_out = identity_keys(job, {key: saved.get(key) for key in theirs if key not in ours}, length=True)
         differing |= {key: (key, value, "its default") for key, value in left_out.items() if key not in differing}
     return [difference for key, difference in differing.items() if key in ours or key in theirs]
 

@@ -14,7 +14,7 @@ from frcnn.runs.changes import overrides_on_resume, refuse_fixed, untrusted_code
 from frcnn.runs.checkpoint import LAST, Checkpoint, RunState, read_checkpoint
 from frcnn.runs.description import announce
 from frcnn.runs.folder import refuse_if_occupied
-from frcnn.runs.identity import deciding, differences
+from frcnn.runs.identity import differences, identity_keys
 from frcnn.runs.plan import Plan, Saved
 
 _RESOLVED_FOR_THE_MACHINE = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "data.num_workers")
@@ -25,7 +25,7 @@ def choose_run(job: Job[TrainSettings]) -> Plan:
     settings = job.settings
     asked, run_dir = settings.ckpt_path, Path(settings.run_dir) if settings.run_dir else None
     if asked == "best":
-        file = finding.best_of(finding.find_run(settings, deciding(job, job.overrides)))
+        file = finding.best_of(finding.find_run(settings, identity_keys(job, job.overrides)))
         announce(file, settings)
         return _resumed(job, file, read_checkpoint(file), run_dir=None, is_own=False)
     if asked is not None and asked not in ("last", "auto"):
@@ -46,7 +46,7 @@ def choose_run(job: Job[TrainSettings]) -> Plan:
 def _saved_run(job: Job[TrainSettings]) -> Path | None:
     settings = job.settings
     if settings.ckpt_path == "last" and job.swept is None:
-        return finding.find_run(settings, deciding(job, job.overrides))
+        return finding.find_run(settings, identity_keys(job, job.overrides))
     if settings.run_dir is not None:
         run_dir = Path(settings.run_dir)
         if finding.newest_save(run_dir) is not None:
@@ -56,7 +56,7 @@ def _saved_run(job: Job[TrainSettings]) -> Path | None:
         return None
     runs_dir = Path(settings.runs_dir)
     if settings.ckpt_path == "last":
-        return finding.search(runs_dir, deciding(job, job.overrides)).found
+        return finding.search(runs_dir, identity_keys(job, job.overrides)).found
     result = finding.search(runs_dir, job)
     if result.nearest is not None and job.swept is None:
         has = " ".join(finding.shown(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])

@@ -7,12 +7,12 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
 from frcnn.config.job import Job
 from frcnn.config.settings import CheckSettings, Data, TrainSettings
-from frcnn.config.upgrade import with_added_keys
 from frcnn.data.object_sizes import cap_misfits, size_misfits
 from frcnn.datasets.conversion import Conversion
 from frcnn.datasets.dataset import audit_dataset
 from frcnn.datasets.findings import ERROR, Kind
 from frcnn.reporting.audit import write_audit
+from frcnn.runs.migrations import with_added_keys
 from frcnn.runs.outputs import output_folder
 from frcnn.training.derive import derive_settings, describe_tiles
 

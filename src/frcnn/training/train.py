@@ -9,9 +9,9 @@ from pathlib import Path
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
-from frcnn.config.durations import seconds
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
+from frcnn.config.rules import seconds
 from frcnn.config.settings import TrainSettings
 from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.errors import UserError

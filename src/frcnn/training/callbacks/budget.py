@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from frcnn import terminal
-from frcnn.config.durations import budget_seconds
+from frcnn.config.rules import budget_seconds
 from frcnn.runs.folder import write_config
 from frcnn.runs.moving_folder import MovingFolder
 from frcnn.training.callbacks.throughput import Throughput

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from frcnn.config.durations import seconds
+from frcnn.config.rules import seconds
 from frcnn.errors import Stopped
 from frcnn.hardware.launch import listen
 

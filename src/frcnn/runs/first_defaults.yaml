@@ -1,4 +1,4 @@
-# What conf/ gave in version 0.1.0, whose runs do not record which settings their command chose. Never edit this.
+# What conf/ gave in the first release, whose runs do not record which settings their command chose. Never edit this.
 # An option lists how it differs from `defaults`; an experiment, the options that it picks and all that it sets.
 defaults: {
   choices.experiment: null, choices.trainer: default, choices.optim: adamw, choices.model: resnet18_lite,

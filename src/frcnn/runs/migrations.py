@@ -1,9 +1,14 @@
 """The step between reading a checkpoint and using it: an earlier version's run gets the settings that it lacks."""
 
-from frcnn.config.dotted import Config, updated
-from frcnn.config.released import chosen_keys
+import functools
+from pathlib import Path
 
-# Each key that was added after version 0.1.0, with the value that behaves as runs did before it existed.
+import yaml
+
+from frcnn.config.dotted import Config, updated
+from frcnn.config.keys import flatten
+
+# Each key that was added after the first release, with the value that behaves as runs did before it existed.
 # That need not be its default. A key that only a new preset or optimiser has needs no line here.
 ADDED_KEYS: Config = {
     "overwrite": False,
@@ -48,3 +53,28 @@ def _lacks(config: Config, key: str) -> bool:
             return True
         config = config[name]
     return False
+
+
+def chosen_keys(requested: Config) -> list[str]:
+    """The first release did not store which keys its command set. They are those that are not at its defaults."""
+    defaults = first_defaults(requested.get("choices", {}))
+    settings = {key: value for key, value in flatten(requested).items() if key != "started_in"}
+    return [key for key, value in settings.items() if key not in defaults or defaults[key] != value]
+
+
+def first_defaults(choices: Config) -> Config:
+    """Each dotted key's value under these options. `choices.GROUP` is a group's option if none was typed."""
+    released = _first_release()
+    defaults = dict(released["defaults"])
+    for group in sorted(choices, key=lambda group: group == "experiment"):  # an experiment lies over the others
+        defaults |= released.get(group, {}).get(choices[group], {})
+    return defaults
+
+
+@functools.cache
+def _first_release() -> Config:
+    return yaml.safe_load(Path(__file__).with_name("first_defaults.yaml").read_bytes())
+
+
+def is_released(group: str, option: str | None) -> bool:
+    return option in _first_release().get(group, {})
