@@ -16,12 +16,13 @@ from torch import Tensor
 from frcnn import Detector, shell
 from frcnn.data.transforms import Resize
 from frcnn.datasets.dataset import open_dataset
-from frcnn.evaluation.metrics import score, shown
+from frcnn.evaluation.metrics import score
+from frcnn.inference.candidate import detect_in_catalog
 from frcnn.inference.card import Card
 from frcnn.inference.pipeline import Pipeline
-from frcnn.inference.predicting import detect_in_catalog
 from frcnn.inference.tiling import detect_in_tiles
 from frcnn.model.structures import Detections
+from frcnn.reporting.summary import format_figure
 from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.terminal import table
 
@@ -40,7 +41,7 @@ def search(options: argparse.Namespace) -> None:
         results = detect_in_catalog(Detector(model, card), catalog, tile=tile)
         seconds = (time.perf_counter() - start) / len(catalog)
         metrics = score(catalog, results, max_detections=card.max_detections)
-        rows.append([name, shown(metrics["AP50"]), shown(metrics["AP"]), f"{seconds:.1f}"])
+        rows.append([name, format_figure(metrics["AP50"]), format_figure(metrics["AP"]), f"{seconds:.1f}"])
     print(table([f"{len(catalog)} pictures", "AP50", "AP", "seconds each"], rows))
 
 

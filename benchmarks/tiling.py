@@ -14,8 +14,9 @@ from frcnn import Detector
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.images import read_picture
-from frcnn.evaluation.metrics import score, shown
-from frcnn.inference.predicting import detect_in_catalog
+from frcnn.evaluation.metrics import score
+from frcnn.inference.candidate import detect_in_catalog
+from frcnn.reporting.summary import format_figure
 from frcnn.terminal import table
 
 MOSAIC_CAP = 1000  # detections an image, so that the cap holds neither method back
@@ -64,7 +65,7 @@ def main() -> None:
             results = detect_in_catalog(detector, catalog, tile=size, tile_overlap=0.25)
             seconds = time.perf_counter() - start
             metrics = score(catalog, results, max_detections=MOSAIC_CAP)
-            rows.append([name, shown(metrics["AP50"]), shown(metrics["AP"]), f"{seconds:.1f}"])
+            rows.append([name, format_figure(metrics["AP50"]), format_figure(metrics["AP"]), f"{seconds:.1f}"])
     print(table(["input", "AP50", "AP", "seconds"], rows))
 
 

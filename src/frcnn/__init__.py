@@ -7,12 +7,12 @@ from frcnn.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from frcnn.api import check, compare, evaluate, export, list_runs, review, train
+    from frcnn.commands.review import Review
     from frcnn.data.datamodule import DetectionDataModule
     from frcnn.datasets.annotations import Annotations
     from frcnn.inference.detector import Detector
     from frcnn.inference.prediction import Prediction
     from frcnn.training.module import DetectorModule
-    from frcnn.training.review import Review
     from frcnn.training.summary import Run
 
 __all__ = [
@@ -41,7 +41,7 @@ _HOMES = {
     "Annotations": "datasets.annotations",
     "DetectionDataModule": "data.datamodule",
     "DetectorModule": "training.module",
-    "Review": "training.review",
+    "Review": "commands.review",
     "Run": "training.summary",
 }
 

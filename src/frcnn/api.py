@@ -14,6 +14,10 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 
 from frcnn import terminal
+from frcnn.commands import compare as comparing
+from frcnn.commands import eval as evaluating
+from frcnn.commands import review as reviewing
+from frcnn.commands import runs as listing
 from frcnn.config.composing import compose_job, merged
 from frcnn.config.job import Job
 from frcnn.config.settings import TrainSettings
@@ -21,13 +25,9 @@ from frcnn.data.own_transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
 from frcnn.export import export as exporting
-from frcnn.inference import compare as comparing
-from frcnn.inference import evaluate as evaluating
 from frcnn.legacy.training import with_imports
-from frcnn.runs import listing
 from frcnn.runs.identity import as_requested
 from frcnn.training import check as checking
-from frcnn.training import review as reviewing
 from frcnn.training import train as training
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
@@ -74,19 +74,19 @@ def train_job(job: Job[TrainSettings], parts: Parts | None = None) -> Run:
 def evaluate(settings: Settings = None, *, backbone: nn.Module | None = None) -> Metrics:
     """`frcnn eval`. Returns the content of metrics.json."""
     with _paths_explained():
-        return evaluating.evaluate(compose_job("eval", settings), backbone)
+        return evaluating.run(compose_job("eval", settings), backbone)
 
 
 def list_runs(settings: Settings = None) -> list[dict[str, Any]]:
     """`frcnn runs`. Returns the table's rows, by column."""
     with _paths_explained():
-        return listing.list_runs(compose_job("runs", settings))
+        return listing.run(compose_job("runs", settings))
 
 
 def compare(settings: Settings = None, *, backbone: nn.Module | None = None) -> dict[str, Any]:
     """`frcnn compare`. Returns the content of compare.json. `backbone` is for both models."""
     with _paths_explained():
-        return comparing.compare(compose_job("compare", settings), backbone)
+        return comparing.run(compose_job("compare", settings), backbone)
 
 
 def review(settings: Settings = None, *, backbone: nn.Module | None = None) -> reviewing.Review:
@@ -94,7 +94,7 @@ def review(settings: Settings = None, *, backbone: nn.Module | None = None) -> r
     parts = Parts.checked(module=None, backbone=backbone, transforms=(), callbacks=(), loggers=None)
     trains = merged(settings).get("folds") is not None
     with _paths_explained():
-        return reviewing.review(compose_job("review", merged(settings, parts.as_settings() if trains else None)), parts)
+        return reviewing.run(compose_job("review", merged(settings, parts.as_settings() if trains else None)), parts)
 
 
 def check(settings: Settings = None) -> dict[str, Any]:

@@ -21,10 +21,11 @@ def test_results_files_are_compared_b_less_a(frcnn_cli, files):
     status, output = frcnn_cli("compare", "detections=[none.json,all.json]", f"data.val={files}", "out=out")
     assert status == 0, output
     assert "B has the higher AP, by more than noise" in output, output
-    assert "seed" in output, output
+    assert "A never detects" in output, output
     compared = json.loads(Path("out/compare.json").read_bytes())
     assert compared["difference"] == dict.fromkeys(("AP", "AP50"), {"value": 1, "low": 1, "high": 1})  # noqa: RUF024
     page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "seed" in page
     assert all(name in page for name in compared["per_class"])
     assert all(Path(each["source"]).name in page for each in compared["most_changed"])
     assert compared["most_changed"]
@@ -42,7 +43,7 @@ def test_a_model_that_was_trained_on_the_pictures_is_warned_of(frcnn_cli, traine
     both = f"ckpt_path=[{trained_run}/checkpoints/best.ckpt,last]"
     status, output = frcnn_cli("compare", both, f"run_dir={trained_run}", "split=train")
     assert status == 0, output
-    assert output.count("was trained on 8 of these 8 pictures") == 2, output
+    assert output.count("was trained on 8 of these 8 images") == 2, output
 
 
 @pytest.mark.parametrize(

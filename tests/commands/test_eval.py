@@ -139,16 +139,35 @@ def test_incomplete_requests_say_what_is_wanted(frcnn_cli, arguments, expected):
     assert expected in output
 
 
-def test_crowded_images_are_warned_about_and_score_1_with_a_higher_cap(frcnn_cli, tmp_path):
+def test_a_results_file_of_crowded_images_is_not_cut_unless_a_cap_is_given(frcnn_cli, tmp_path):
     corners = [(x, y) for x in range(0, 400, 20) for y in range(0, 300, 20)]
     boxes = [{"image_id": 1, "category_id": 1, "bbox": [x, y, 10, 10]} for x, y in corners]
     images = [{"id": 1, "file_name": "absent.jpg", "width": 400, "height": 300}]
     labels = {"images": images, "categories": [{"id": 1, "name": "seed"}], "annotations": boxes}
     (tmp_path / "truth.json").write_text(json.dumps(labels))
     arguments = ["eval", "detections=truth.json", "data.val=truth.json", "out=."]
-    assert "model.max_detections=100" in frcnn_cli(*arguments).output
-    assert "warning" not in frcnn_cli(*arguments, "model.max_detections=300").output
+    assert "1 image reached model.max_detections=100" in frcnn_cli(*arguments, "model.max_detections=100").output
+    assert "warning" not in frcnn_cli(*arguments).output
     assert read(tmp_path / "metrics.json")["AP"] == 1
+
+
+def test_a_models_cap_is_raised_for_crowded_images_unless_it_was_chosen(frcnn_cli, best, other_data, tmp_path):
+    root = other_data(dict)
+    labels = read(labels_file(root))
+    first = labels["annotations"][0]
+    labels["annotations"] = [
+        first | {"id": number, "bbox": [4 * (number % 12), 4 * (number // 12), 3, 3]} for number in range(120)
+    ]
+    labels_file(root).write_text(json.dumps(labels))
+    arguments = ["eval", best, f"data.val={labels_file(root)}", "out=."]
+    assert "model.max_detections=200 is used" in frcnn_cli(*arguments).output
+    assert read(tmp_path / "metrics.json")["max_detections"] == 200
+    assert "reached model.max_detections=100" in frcnn_cli(*arguments, "model.max_detections=100").output
+
+
+def test_a_score_on_training_images_says_so_beside_it(frcnn_cli, best, tmp_path):
+    assert "trained on 8 of these 8 images" in frcnn_cli("eval", best, "split=train", "out=.").output
+    assert "trained on 8 of these 8 images" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_coco_figures_equal_the_published_ones(frcnn_cli, real_data, tmp_path):

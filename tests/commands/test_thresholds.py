@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import frcnn
+from frcnn.evaluation.thresholds import by_label
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 
 
@@ -14,7 +15,8 @@ def model(trained_run, tmp_path):
     """A checkpoint whose common threshold keeps nothing, and whose class thresholds keep all of its first class."""
     checkpoint = read_checkpoint(trained_run / "checkpoints/best.ckpt")
     facts = checkpoint["frcnn"]
-    assert facts["class_thresholds"] == dict.fromkeys(facts["classes"], facts["threshold"])  # all have few objects
+    own = by_label(facts["threshold"], facts["classes"]).tolist()
+    assert list(facts["class_thresholds"].values()) == own  # all have few objects
     facts["classes"][0] = "Käfer 1.5"
     facts |= {"threshold": 1.0, "class_thresholds": dict.fromkeys(facts["classes"], 1.0) | {"Käfer 1.5": 0.0}}
     write_checkpoint(checkpoint, tmp_path / "model.ckpt")

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from benchmarks.intervals import WORLDS, coverage, simulate
-from frcnn.evaluation.comparison import Contender, compare, verdict
+from frcnn.evaluation.comparison import Contender, compare
 from frcnn.evaluation.intervals import ap_interval, resampled_ap
 from frcnn.evaluation.metrics import score
 from frcnn.evaluation.results import Results
+from frcnn.reporting.summary import unknown_class_warnings, verdict
 from tests.evaluation.cases import catalog_of, random_case, results_of, truth_as_results
 
 BOX = (0, 0, 50, 50)
@@ -15,7 +16,7 @@ BOX = (0, 0, 50, 50)
 
 @pytest.mark.parametrize("cap", [2, 100])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_pictures_as_they_are_give_cocos_figures(seed, cap):
+def test_the_images_as_they_are_give_cocos_figures(seed, cap):
     catalog, results = random_case(seed)
     (figures,) = resampled_ap(catalog, [results], max_detections=cap, resamples=0)
     metrics = score(catalog, results, max_detections=cap)
@@ -24,7 +25,7 @@ def test_the_pictures_as_they_are_give_cocos_figures(seed, cap):
     )
 
 
-def test_a_resample_scores_as_a_split_with_those_pictures_repeated():
+def test_a_resample_scores_as_a_split_with_those_images_repeated():
     catalog, (results, _) = simulate(WORLDS["5 uneven classes"], np.random.default_rng(1))
     (figures,) = resampled_ap(catalog, [results], max_detections=100, resamples=1)
     weights = np.random.default_rng(0).multinomial(len(catalog), np.full(len(catalog), 1 / len(catalog)), 2)[1]
@@ -73,13 +74,26 @@ def test_the_difference_is_b_less_a_and_pairing_sees_what_overlapping_intervals_
     assert comparison["per_class"]["b"]["AP"] == dict.fromkeys(("A", "B", "value", "low", "high"))
 
 
-def test_one_picture_more_may_be_noise():
+def test_one_image_more_may_be_noise():
     catalog = catalog_of([[(0, *BOX)]] * 40)
     first, second = (results_of(*[(image, 0, *BOX, 0.9) for image in range(found)]) for found in (20, 21))
     assert "may be noise" in verdict(compared(catalog, first, second))
 
 
-@pytest.mark.parametrize("truth", [[[(0, *BOX)]], [[], []]], ids=["one picture", "no object"])
+def test_a_class_that_one_model_never_had_is_named_and_the_others_are_compared_without_it():
+    catalog = catalog_of([[(0, *BOX), (1, 100, 100, 150, 150)]] * 30)
+    both = truth_as_results(catalog)
+    only_a = Contender("old", both.select(both.labels == 0), classes=["a"])
+    comparison = compare(catalog, only_a, Contender("new", both, classes=["b", "a"]), max_detections=100)
+    assert [comparison[side]["unknown_classes"] for side in "AB"] == [["b"], []]
+    assert comparison["difference"]["AP"]["value"] == 0.5
+    assert comparison["shared_classes"]["AP"]["value"] == 0
+    [warning] = unknown_class_warnings(comparison)
+    assert "A never detects 'b'" in warning
+    assert "On the 1 class that both have, B less A is +0.000" in warning
+
+
+@pytest.mark.parametrize("truth", [[[(0, *BOX)]], [[], []]], ids=["one image", "no object"])
 def test_too_little_gives_no_interval(truth):
     comparison = compared(catalog_of(truth), results_of(), results_of((0, 0, *BOX, 0.9)))
     assert comparison["difference"]["AP"]["low"] is None

@@ -6,18 +6,19 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from frcnn.evaluation.matching import to_xywh
-from frcnn.evaluation.metrics import score, summary
+from frcnn.evaluation.matching import overlapping_pairs, overlaps, to_xywh
+from frcnn.evaluation.metrics import cap_for_results, score, with_details
+from frcnn.evaluation.protocols import voc_figures
 from frcnn.evaluation.results import Results
-from frcnn.evaluation.voc import voc_figures
 from frcnn.model.structures import Detections
+from frcnn.reporting.summary import say_scores, score_warnings
 from tests.evaluation.cases import catalog_of, random_case, results_of, truth_as_results
 
 TWELVE = ["AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large"]
 TWELVE += ["AR1", "AR10", "AR100", "AR_small", "AR_medium", "AR_large"]
 
 
-def stock_figures(catalog, results):
+def stock_figures(catalog, results, cap=100):
     def boxes(images, labels, corners, **fields):
         return [
             {"image_id": int(catalog.image_ids[image]), "category_id": int(labels[row]), "bbox": box, "id": row + 1}
@@ -36,6 +37,7 @@ def stock_figures(catalog, results):
     truth.createIndex()
     found = truth.loadRes(boxes(results.images, results.labels, results.boxes, score=results.scores))
     evaluation = COCOeval(truth, found, "bbox")
+    evaluation.params.maxDets = [1, 10, cap]
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summarize()
@@ -49,6 +51,50 @@ def test_the_twelve_figures_equal_stock_pycocotools(seed):
     assert [metrics[name] for name in TWELVE] == pytest.approx(stock_figures(catalog, results), abs=1e-10)
 
 
+def crowd(objects, seed=0):
+    """One image whose objects overlap, with a crowd region, and two detections for each object."""
+    rng = np.random.default_rng(seed)
+    corners = rng.uniform(0, 30 * objects**0.5, (objects, 2))
+    boxes = np.hstack([corners, corners + rng.uniform(10, 110, (objects, 2))])
+    catalog = catalog_of([[*((0, *box) for box in boxes), (0, 0, 0, 150, 150, 1)]])
+    return catalog, results_of(*((0, 0, *(box + rng.normal(0, 2, 4)), rng.random()) for box in [*boxes, *boxes]))
+
+
+def test_the_search_for_overlaps_finds_every_pair_that_comparing_all_would():
+    catalog, results = crowd(600)
+    everything = [(np.arange(len(results)), np.arange(len(catalog.boxes)))]
+    pairs = overlapping_pairs(results.boxes, catalog.boxes, everything, 0.1, catalog.ignored)
+    ious = overlaps(results.boxes, catalog.boxes, catalog.ignored)
+    found = np.zeros_like(ious)
+    np.add.at(found, (pairs.preds, pairs.gts), pairs.ious)
+    np.testing.assert_array_equal(found, ious * (ious >= 0.1))
+
+
+def test_a_crowded_image_scores_as_in_stock_pycocotools_with_the_same_cap():
+    catalog, results = crowd(110)
+    metrics = score(catalog, results, max_detections=200)
+    names = [name.replace("AR100", "AR200") for name in TWELVE[1:]]  # its summary has no AP for another cap
+    assert [metrics[name] for name in names] == pytest.approx(stock_figures(catalog, results, 200)[1:], abs=1e-10)
+
+
+@pytest.mark.parametrize(("objects", "cap"), [(60, 100), (90, 180), (300, 600)])
+def test_a_results_file_gets_cocos_cap_unless_the_labels_are_crowded(objects, cap):
+    assert cap_for_results(*crowd(objects)) == cap
+
+
+@pytest.mark.parametrize(
+    ("objects", "scores", "at_cap"),
+    [(4, [0.9] * 3, 1), (3, [0.9] * 3, 1), (3, [0.9, 0.9, 0.1], 0), (2, [0.9] * 4, 1)],
+    ids=["more objects", "full of confident ones", "filled up with a weak one", "cut by scoring"],
+)
+def test_scoring_says_when_an_image_reaches_the_cap(objects, scores, at_cap):
+    catalog = catalog_of([[(0, 60 * place, 0, 60 * place + 50, 50) for place in range(objects)]])
+    results = results_of(*((0, 0, 0, 0, 50, 50, each) for each in scores))
+    metrics = with_details(score(catalog, results, max_detections=3), catalog, results, threshold=0.5)
+    assert metrics["images_at_cap"] == at_cap
+    assert sum("reached model.max_detections=3" in each for each in score_warnings(metrics)) == at_cap
+
+
 def test_300_objects_an_image_score_1_when_the_cap_allows_it():
     grid = [(0, x, y, x + 10, y + 10) for x in range(0, 400, 20) for y in range(0, 300, 20)]
     catalog = catalog_of([grid], is_voc=True)
@@ -59,12 +105,14 @@ def test_300_objects_an_image_score_1_when_the_cap_allows_it():
     assert score(catalog, truth_as_results(catalog), max_detections=3)["AR100"] == pytest.approx(0.01)
 
 
-def test_no_detections_is_ap_0_with_a_hint_and_undefined_figures_are_null():
-    metrics = score(catalog_of([[(0, 0, 0, 10, 10)]]), results_of(), max_detections=100)
+def test_no_detections_is_ap_0_with_a_hint_and_undefined_figures_are_null(capsys):
+    catalog = catalog_of([[(0, 0, 0, 10, 10)]])
+    metrics = with_details(score(catalog, results_of(), max_detections=100), catalog, results_of())
     assert (metrics["AP"], metrics["AP_large"], metrics["per_class"]["b"]["AP"]) == (0, None, None)
     assert "VOC_mAP" not in metrics
     json.dumps(metrics, allow_nan=False)
-    text = summary(metrics)
+    say_scores(metrics, [])
+    text = capsys.readouterr().out
     assert "AP_large n/a" in text
     assert "no detections" in text
     assert "-1" not in text
@@ -74,7 +122,7 @@ def test_images_without_objects_leave_ap_undefined():
     metrics = score(catalog_of([[], []], is_voc=True), results_of((0, 0, 0, 0, 9, 9, 0.9)), max_detections=100)
     assert metrics["AP"] is None
     assert metrics["VOC_mAP"] is None
-    assert "no labelled objects" in summary(metrics)
+    assert "no labelled objects" in score_warnings(metrics)[0]
 
 
 def test_voc_ignores_detections_on_difficult_boxes_and_counts_a_second_on_one_object_as_false():

@@ -3,8 +3,9 @@ import pytest
 
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import Verdict, analyse
-from frcnn.evaluation.metrics import completed, score, summary
-from frcnn.evaluation.thresholds import chosen_threshold, class_thresholds, threshold_for
+from frcnn.evaluation.metrics import score, with_details
+from frcnn.evaluation.thresholds import chosen_threshold, class_thresholds, default_threshold, threshold_for
+from frcnn.reporting.summary import score_warnings, wanted_lines
 from tests.evaluation.cases import catalog_of, random_case, results_of
 
 FIRST, SECOND, THIRD, NOWHERE = (0, 0, 50, 50), (100, 0, 150, 50), (200, 0, 250, 50), (300, 300, 350, 350)
@@ -19,23 +20,54 @@ RESULTS = results_of(
 
 
 def metrics_at(**options):
-    return completed(score(CATALOG, RESULTS, max_detections=100), CATALOG, RESULTS, **options)
+    return with_details(score(CATALOG, RESULTS, max_detections=100), CATALOG, RESULTS, **options)
 
 
 def test_a_class_with_enough_objects_gets_its_own_threshold():
     assert class_thresholds(analyse(CATALOG, RESULTS)) == {"a": 0.65, "b": 0.1, "rare": 0.65}
 
 
-def test_a_class_without_a_detection_at_the_threshold_is_named_with_its_remedy():
+def test_the_default_threshold_finds_a_class_that_the_common_one_would_silence():
     metrics = metrics_at()
-    assert (metrics["threshold"], metrics["precision"]) == (0.65, 1)
-    assert (metrics["recall"], metrics["count_error"]) == pytest.approx((13 / 24, 11 / 12))
-    assert "nothing is detected of b (AP50 1.000)" in summary(metrics)
-    assert "threshold={b:0.1}" in summary(metrics)
-
-    metrics = metrics_at(threshold={"a": 0.65, "b": 0.1, "rare": 0.65})
+    assert metrics["threshold"] == {"a": 0.65, "b": 0.1, "rare": 0.65}
     assert (metrics["precision"], metrics["recall"], metrics["count_error"]) == (1, 1, 0)
-    assert "warning" not in summary(metrics)
+    assert score_warnings(metrics) == []
+
+
+def test_a_class_that_a_given_threshold_silences_is_named_with_its_remedy():
+    metrics = metrics_at(threshold=0.65)
+    assert metrics["precision"] == 1
+    assert (metrics["recall"], metrics["count_error"]) == pytest.approx((13 / 24, 11 / 12))
+    [warning] = score_warnings(metrics)
+    assert "nothing is found of 'b'" in warning
+    assert "threshold={b:0.1}" in warning
+
+
+@pytest.mark.parametrize(
+    ("objects", "found", "false", "expected"),
+    [
+        (12, [0.9] * 12, [], 0.65),
+        (12, [0.9] + [0.2] * 11, [], {"a": 0.65, "b": 0.1}),
+        (1, [0.2], [0.1], {"a": 0.65, "b": 0.15}),
+        (12, [0.2] * 2, [0.3] * 30, 0.65),
+        (2, [0.2], [0.3] * 30, {"a": 0.65, "b": 0.45}),
+        (0, [], [0.2] * 30, {"a": 0.65, "b": 0.3}),
+        (0, [], [], {"a": 0.65, "b": 0.163}),
+    ],
+    ids=["served", "all but silenced", "one box", "not learnt", "rare and not learnt", "no box", "no box or detection"],
+)
+def test_the_default_threshold_is_lowered_only_as_far_as_adds_few_false_boxes(objects, found, false, expected):
+    catalog = catalog_of([[(0, *FIRST), (1, *SECOND)]] * objects + [[(0, *FIRST)]] * (30 - objects))
+    results = results_of(
+        *[(image, 0, *box, each) for image in range(30) for box, each in ((FIRST, 0.9), (NOWHERE, 0.4))],
+        *[(image, 1, *SECOND, each) for image, each in enumerate(found)],
+        *[(image, 1, *NOWHERE, each) for image, each in enumerate(false)],
+    )
+    assert default_threshold(analyse(catalog, results)) == expected
+
+
+def test_a_model_that_has_learnt_nothing_keeps_one_threshold():
+    assert default_threshold(analyse(CATALOG, results_of((0, 2, *NOWHERE, 0.1)))) == 0.5
 
 
 @pytest.mark.parametrize(("figure", "other"), [("recall", "precision"), ("precision", "recall")])
@@ -58,8 +90,8 @@ def test_no_threshold_that_reaches_what_is_wanted_is_better_in_the_other_figure(
 
 def test_a_recall_that_is_out_of_reach_is_said_to_be():
     results = RESULTS.select(RESULTS.labels == 0)
-    metrics = completed(score(CATALOG, results, max_detections=100), CATALOG, results, wanted={"recall": 0.9})
-    assert "No threshold gives a recall of 0.9. The closest is threshold=0.65" in summary(metrics)
+    metrics = with_details(score(CATALOG, results, max_detections=100), CATALOG, results, wanted={"recall": 0.9})
+    assert "No threshold gives a recall of 0.9. The closest is threshold=0.65" in wanted_lines(metrics)[0]
 
 
 @pytest.mark.parametrize("threshold", [0.3, 0.7, np.array([0.2, 0.8, 0.5])])

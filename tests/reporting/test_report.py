@@ -1,12 +1,15 @@
 import dataclasses
+import re
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from frcnn.evaluation.metrics import completed, score
+from frcnn.evaluation.metrics import score, with_details
+from frcnn.reporting import gallery
 from frcnn.reporting.report import write_report
+from frcnn.reporting.summary import class_table, headline
 from tests.evaluation.cases import catalog_of, random_case, results_of, truth_as_results
 
 HISTORY = [{"epoch": 1, "step": 10, "loss": 1.0, "AP": None}, {"epoch": 2, "step": 20, "loss": 0.5, "AP": 0.3}]
@@ -30,7 +33,7 @@ class Page(HTMLParser):
 
 
 def report(folder, catalog, results, history=()):
-    metrics = catalog and completed(score(catalog, results, max_detections=100), catalog, results)
+    metrics = catalog and with_details(score(catalog, results, max_detections=100), catalog, results)
     write_report(
         folder / "r.html", catalog=catalog, results=results, metrics=metrics, history=history, title="<run>", about={}
     )
@@ -58,7 +61,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     ("truth", "perfect", "expected"),
     [
         ([(0, 0, 0, 50, 50)], True, "No image has a mistake"),
-        ([(0, 0, 0, 50, 50)], False, "There are no detections"),
+        ([(0, 0, 0, 50, 50)], False, "there are no detections"),
         ([], False, "no labelled objects"),
     ],
 )
@@ -87,6 +90,36 @@ def test_tiny_mistakes_are_shown_enlarged(tmp_path):
     objects = [(0, 0, 0, 200, 200), (1, 300, 300, 304, 304)]
     catalog = catalog_of([objects], classes=("pitch", "ball"), paths=[tmp_path / "a.png"])
     page = report(tmp_path, catalog, results_of((0, 1, 350, 10, 354, 14, 0.9)))
-    assert "ball: missed" in page.texts
-    assert "pitch: missed" not in page.texts
+    assert "ball: not found" in page.texts
+    assert "pitch: not found" not in page.texts
     assert "enlarged" in page.pictures
+
+
+@pytest.mark.parametrize(("seed", "cap"), [(0, 100), (1, 2)])
+def test_the_pages_figures_agree_with_each_other_and_with_the_terminal(tmp_path, seed, cap):
+    catalog, results = random_case(seed)
+    metrics = with_details(score(catalog, results, max_detections=cap), catalog, results)
+    write_report(tmp_path / "r.html", catalog=catalog, results=results, metrics=metrics, history=[], title="", about={})
+    texts = Page(tmp_path / "r.html").texts
+    assert set(re.findall(r"\d\.\d+", headline(metrics) + class_table(metrics))) <= set(texts)
+
+    kinds = ("wrong class", "poor location", "duplicate", "background", "missed")
+    lost = [float(texts[texts.index(kind) + 1]) for kind in kinds]
+    assert sum(lost) + float(texts[texts.index("AP50") - 1]) == pytest.approx(1)
+    not_found = re.search(r"Of the (\d+) objects not found", " ".join(texts))[1]
+    assert int(not_found) == sum(map(int, re.findall(r": (\d+) not found", " ".join(texts))))
+
+
+@pytest.mark.parametrize(("side", "decoded"), [(1000, 640), (8, 2560)], ids=["large mistake", "tiny mistake"])
+def test_a_large_photo_is_decoded_only_as_finely_as_it_is_shown(tmp_path, monkeypatch, side, decoded):
+    Image.new("RGB", (2560, 1280)).save(tmp_path / "a.jpg")
+    read, widths = gallery.read_picture, []
+
+    def recording(*arguments, **options):
+        image = read(*arguments, **options)
+        widths.append(image.width)
+        return image
+
+    monkeypatch.setattr(gallery, "read_picture", recording)
+    report(tmp_path, catalog_of([[(0, 0, 0, side, side)]], paths=[tmp_path / "a.jpg"], size=(1280, 2560)), results_of())
+    assert widths == [decoded]

@@ -15,7 +15,6 @@ from lightning.pytorch import Callback, Trainer
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import frcnn.inference.evaluate  # noqa: F401  if first imported while write_report is mocked, it would keep the mock
 from frcnn.commands import train as train_command
 from frcnn.config.composing import compose_job
 from frcnn.runs.checkpoint import read_checkpoint

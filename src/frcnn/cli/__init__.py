@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from frcnn import terminal
 from frcnn.cli.failures import report_failure
-from frcnn.errors import RunError, UserError
+from frcnn.errors import Interrupted, RunError, UserError
 
 
 class Command(NamedTuple):
@@ -41,8 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (UserError, RunError, OSError) as failure:
         return report_failure(failure)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, outer_handler)
     return 0

@@ -1,7 +1,14 @@
 """frcnn eval"""
 
+from typing import TYPE_CHECKING, Any
+
+from frcnn import shell, terminal
 from frcnn.config.job import Job
 from frcnn.config.settings import EvalSettings
+from frcnn.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import nn
 
 HELP = """
 Score a checkpoint, or a file of detections, by the COCO protocol (and VOC's, for VOC data).
@@ -23,12 +30,58 @@ Keys:
   tile         search in squares of this many pixels, or 0 for none (the model's own); also tile_overlap
   size, proposals        the input's short side and the boxes examined (default: the model's own)
   trainer.accelerator    auto, cpu or gpu
-  model.max_detections   how many detections an image may have (default: the checkpoint's own, else 100)
+  model.max_detections   how many detections an image may have (default: the model's own or 100; more for crowds)
   model.score_floor, model.nms_iou, model.test_flip   replace the checkpoint's own
 """
 
 
-def run(job: Job[EvalSettings]) -> None:
-    from frcnn.inference.evaluate import evaluate
+def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str, Any]:
+    from frcnn.evaluation.metrics import score, with_details
+    from frcnn.evaluation.results_file import write_results
+    from frcnn.inference.candidate import Candidate
+    from frcnn.reporting import summary
+    from frcnn.reporting.report import write_report
+    from frcnn.runs.outputs import output_folder
 
-    evaluate(job)
+    settings = job.settings
+    if (settings.ckpt_path is None) == (settings.detections is None):
+        raise UserError(
+            "eval scores either a checkpoint or a results file.\n"
+            "Give ckpt_path=best or ckpt_path=FILE; or else detections=FILE with data.val=FILE."
+        )
+    out = output_folder(settings, "eval")
+    candidate = Candidate.open(job, backbone)
+    split = candidate.open_split(out)
+    out.claim(out.path / "metrics.json")
+    if candidate.detector:  # what can fail does so before the work
+        candidate.detector.card.chosen_threshold(settings.threshold)
+        out.claim(out.path / "detections.json", out.path / "report.html")
+        out.open()
+
+    catalog, results = split.catalog, candidate.results(split)
+    metrics = score(catalog, results, max_detections=candidate.scoring_cap(catalog, results))
+    threshold = candidate.threshold(settings.threshold, catalog, results)
+    wanted = {"recall": settings.min_recall, "precision": settings.min_precision}
+    metrics = with_details(metrics, catalog, results, threshold=threshold, wanted=wanted)
+    out.write_json("metrics.json", metrics)
+    warnings = candidate.score_warnings(split)
+    summary.say_scores(metrics, warnings)
+    if candidate.detector is None:
+        terminal.say(f"\nAll figures: {shell.short_path(out.path / 'metrics.json')}")
+        return metrics
+
+    write_results(out.path / "detections.json", catalog, results, write=out.write)
+    write_report(
+        out.path / "report.html",
+        catalog=catalog,
+        results=results,
+        metrics=metrics,
+        history=candidate.state.history if candidate.state else [],
+        title=f"{candidate.name} on {split.name}",
+        about=candidate.about() | {"Scored on": split.describe()},
+        warnings=warnings,
+        write=out.write,
+    )
+    terminal.say(f"\nReport: {shell.short_path(out.path / 'report.html')}, beside metrics.json and detections.json")
+    terminal.say(f"Next: {shell.command('predict', ckpt_path=candidate.file, source=catalog.path(0))}")
+    return metrics

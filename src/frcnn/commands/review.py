@@ -1,9 +1,27 @@
 """frcnn review"""
 
-from frcnn import terminal
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from frcnn import shell, terminal
+from frcnn.config.composing import composed
+from frcnn.config.dotted import updated, within
 from frcnn.config.job import Job
-from frcnn.config.settings import ReviewSettings
-from frcnn.errors import Interrupted
+from frcnn.config.keys import flatten
+from frcnn.config.settings import ReviewSettings, ScoresSplit
+from frcnn.errors import Interrupted, UserError
+
+if TYPE_CHECKING:
+    from frcnn.datasets.conversion import Conversion
+    from frcnn.datasets.dataset import Dataset
+    from frcnn.evaluation.results import Results
+    from frcnn.evaluation.suspects import Suspect
+    from frcnn.inference.candidate import Split
+    from frcnn.runs.outputs import OutputFolder
+    from frcnn.training.parts import Parts
 
 HELP = """
 Rank the labels that are most likely wrong: objects without a label, wrong classes, badly placed boxes, and labels on
@@ -17,7 +35,7 @@ Examples:
 Keys:
   ckpt_path    the model that judges: best, last or a file. It should not have been trained on the split
   detections   a results file that judges instead
-  folds        train this many models instead, so that each picture is judged by one that never saw it.
+  folds        train this many models instead, so that each image is judged by one that never saw it.
                Training's keys apply to them. The same command resumes
   split        val, test or train (default: val; train with folds)
   data.*       other data than the checkpoint's own, named as for training
@@ -28,12 +46,126 @@ Keys:
 """
 
 
-def run(job: Job[ReviewSettings]) -> None:
-    from frcnn.training.parts import Parts
-    from frcnn.training.review import review
+_WEAK_AP50 = 0.3
 
+
+class Review(NamedTuple):
+    """What `frcnn.review` returns."""
+
+    folder: Path
+    suspects: list[dict[str, Any]]  # the lines of suspects.jsonl, most suspect first
+    metrics: dict[str, Any]  # of the detections against the labels as they are; with `folds`, cross-validated
+
+
+def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
+    from frcnn.datasets.conversion import Conversion
+    from frcnn.evaluation.metrics import cap_for_results, score, with_details
+    from frcnn.evaluation.suspects import find_suspects
+    from frcnn.inference.candidate import Candidate, Split
+    from frcnn.reporting import summary
+    from frcnn.reporting.report import write_review
+    from frcnn.runs.outputs import output_folder
+
+    settings = job.settings
+    _check_keys(job)
+    out = output_folder(settings, "review")
+    conversion = Conversion(out, settings.labels) if settings.labels else None
+    judge = None if settings.folds else Candidate.open(_as_eval(job), parts and parts.backbone)
+    split = judge.open_split(out) if judge else Split.for_folds(settings.split or "train", settings.data.plain)
+    whole = split.whole_dataset() if conversion else split.dataset
+    out.guard.add_inputs(whole.inputs())
+    written = ["report.html", "suspects.jsonl", "metrics.json", *["applied.jsonl"] * bool(conversion)]
+    out.claim(*(out.path / name for name in written))
+
+    catalog, warnings = split.catalog, []
+    if judge:
+        results, about, title = judge.results(split), judge.about(), "Score"
+        cap, threshold = judge.scoring_cap(catalog, results), judge.threshold(None, catalog, results)
+        if seen := judge.exposure(split):
+            warnings.append(f"{seen}, and remembers their wrong labels too. Use folds=3 in place of ckpt_path.")
+    else:
+        results, title = _cross_validate(job, parts, split, out), "Cross-validated"
+        cap, threshold = job.given.get("model.max_detections"), None
+        cap = cap if isinstance(cap, int) else cap_for_results(catalog, results)
+        about = {"Models": f"{settings.folds} of {settings.model.name}, each judging the images that it never saw"}
+    metrics = with_details(score(catalog, results, max_detections=cap), catalog, results, threshold=threshold)
+    if metrics["AP50"] is not None and metrics["AP50"] < _WEAK_AP50:
+        warnings.append(f"with an AP50 of {metrics['AP50']:.3f}, most suspects will be the model's own mistakes.")
+    if metrics["images_at_cap"]:
+        warnings.append(summary.cap_warning(metrics["images_at_cap"], cap))
+
+    suspects = find_suspects(catalog, results)
+    applied, lines = suspects[: settings.top] if conversion else [], [each.as_json() for each in suspects]
+    out.write(out.path / "suspects.jsonl", _as_lines(lines))
+    out.write_json("metrics.json", metrics)
+    scores = ", ".join(f"{name} {summary.format_interval(each)}" for name, each in metrics["interval"].items())
+    about = {"Data": split.describe(), **about, title: f"{scores}, with 95% intervals"}
+    page = out.path / "report.html"
+    write_review(page, catalog, suspects, applied=len(applied), about=about, warnings=warnings, write=out.write)
+
+    summary.say_suspects(suspects, catalog, warnings)
+    terminal.say(f"\n{title}: {summary.headline(metrics)}")
+    if conversion:
+        _write_corrected(conversion, whole, applied, out)
+    terminal.say(f"Report: {shell.short_path(page)}, beside {', '.join(written[1:-1])} and {written[-1]}")
+    if suspects and not conversion:
+        terminal.say("Next: add labels=coco top=N for a copy of the dataset with the first N suggestions applied.")
+    return Review(out.path, lines, metrics)
+
+
+def _check_keys(job: Job[ReviewSettings]) -> None:
+    settings = job.settings
+    judges = [key for key in ("ckpt_path", "detections", "folds") if settings.plain[key] is not None]
+    if len(judges) != 1:
+        raise UserError(
+            f"review takes one of ckpt_path, detections and folds, and got {' and '.join(judges) or 'none'}.\n"
+            "Give ckpt_path=best to review the validation labels, or data.root=FOLDER folds=3 for the training labels."
+        )
+    if settings.folds and settings.backbone is not None:
+        raise UserError("backbone is for loading a checkpoint.\nWith folds=, use model.backbone, as in training.")
+    if "top" in job.given and settings.labels is None:
+        raise UserError("top says how many suggestions a copy of the dataset gets.\nAdd labels=coco, voc or yolo.")
+
+
+def _as_eval(job: Job[ReviewSettings]) -> Job[ScoresSplit]:
+    """The job without training's keys. Those of the model that are not given stay the checkpoint's own."""
+    defaults = composed("eval")[0]
+    own = {*flatten(defaults), "data", "backbone", "labels", "top", "folds"}
+    if unused := [key for key in job.typed if key not in own and not key.startswith("hydra")]:
+        raise UserError(f"{unused[0]} is for training the models of folds=N.\nLeave it out, or use folds= instead.")
+    given = {key: value for key, value in job.given.items() if within(key, "model")}
+    values = {
+        key: value for key, value in flatten(job.settings.plain).items() if key in own and not within(key, "model")
+    }
+    settings = ScoresSplit(updated(defaults, values | given | {"split": job.settings.split or "val"}))
+    return replace(job, settings=settings)  # type: ignore[arg-type, return-value]
+
+
+def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Split", out: "OutputFolder") -> "Results":
+    from frcnn.training.folds import cross_validate
+    from frcnn.training.parts import Parts
+
+    if job.notice:
+        terminal.say(job.notice)
+    parent = Path(job.settings.runs_dir) if job.settings.out is None else out.path
     try:
-        review(job, Parts())
-    except Interrupted as stop:
+        return cross_validate(job, parts or Parts(), split.catalog, split.dataset.pictures[split.name], parent)
+    except Interrupted:
         terminal.say("To go on with the review instead, repeat its command: that resumes this fold too.")
-        raise SystemExit(128 + stop.signal) from None
+        raise
+
+
+def _write_corrected(
+    conversion: "Conversion", whole: "Dataset", applied: Sequence["Suspect"], out: "OutputFolder"
+) -> None:
+    from frcnn.evaluation.suspects import corrected
+
+    splits = {name: corrected(catalog, applied) for name, catalog in whole.splits.items()}
+    terminal.say(conversion.write(replace(whole, splits=splits)))
+    lines = (each.as_json() | {"copy": str(conversion.copies[each.source])} for each in applied)
+    out.write(out.path / "applied.jsonl", _as_lines(lines))
+    terminal.say(f"It has the first {terminal.plural(len(applied), 'suggestion')} applied, which applied.jsonl lists.")
+
+
+def _as_lines(entries: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(entry) + "\n" for entry in entries).encode()

@@ -1,1 +1,1 @@
-"""The COCO and VOC protocols, error analysis and the report."""
+"""From detections and labels to figures: matching, the COCO and VOC protocols, mistakes, intervals and suspects."""

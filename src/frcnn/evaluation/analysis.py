@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.evaluation.curves import COCO_RECALLS, precision_at
-from frcnn.evaluation.matching import UNMATCHED, match, overlaps
+from frcnn.evaluation.matching import UNMATCHED, match, pairs_with_labels
+from frcnn.evaluation.protocols import COCO_RECALLS, precision_at
 from frcnn.evaluation.results import Results, group_rows
 
 DEFAULT_THRESHOLD = 0.5  # where no validation has found a better one
@@ -55,6 +55,7 @@ class Analysis:
     results: Results  # best first, without those on crowd and difficult boxes
     verdicts: np.ndarray  # (D,)
     targets: np.ndarray  # (D,) the row of the true box that each detection is about; UNMATCHED for background
+    ious: np.ndarray  # (D,) with that box
 
     @property
     def hits(self) -> np.ndarray:
@@ -65,6 +66,11 @@ class Analysis:
         """(C,) how many objects there are to find."""
         return self.catalog.class_counts()
 
+    def select(self, rows: np.ndarray) -> "Analysis":
+        return Analysis(
+            self.catalog, self.results.select(rows), self.verdicts[rows], self.targets[rows], self.ious[rows]
+        )
+
     def above(self, threshold: float | np.ndarray) -> "Analysis":
         """The detections that reach one threshold, or the (C,) one of their class.
 
@@ -73,7 +79,7 @@ class Analysis:
         """
         # Matching goes best first within a class, so those that stay keep their objects.
         rows = self.results.scores >= np.broadcast_to(threshold, len(self.catalog.classes))[self.results.labels]
-        kept = Analysis(self.catalog, self.results.select(rows), self.verdicts[rows], self.targets[rows])
+        kept = self.select(rows)
         verdicts = np.where(kept.verdicts == Verdict.WRONG_CLASS, Verdict.DUPLICATE, kept.verdicts)
         verdicts[kept.near_misses(Verdict.WRONG_CLASS)] = Verdict.WRONG_CLASS
         return replace(kept, verdicts=verdicts)
@@ -104,10 +110,8 @@ class Analysis:
     def f1_curve(self, label: int | None = None) -> Curve:
         """Of one class, or of all together."""
         rows = slice(None) if label is None else self.results.labels == label
-        scores, objects = (
-            self.results.scores[rows],
-            max(1, self.objects.sum() if label is None else self.objects[label]),
-        )
+        scores = self.results.scores[rows]
+        objects = max(1, self.objects.sum() if label is None else self.objects[label])
         last = np.flatnonzero(np.diff(scores, append=-np.inf))
         found = np.cumsum(self.hits[rows])[last]
         return Curve(scores[last], found / (last + 1), found / objects, 2 * found / (last + 1 + objects))
@@ -165,25 +169,21 @@ class Analysis:
 
 
 def analyse(catalog: Catalog, results: Results) -> Analysis:
-    results = results.select(np.lexsort((catalog.image_ids[results.images], -results.scores)))  # ties as in COCO
-    verdicts = np.full(len(results), Verdict.BACKGROUND)
-    targets = np.full(len(results), UNMATCHED)
-    for image, preds in results.rows_by_image().items():
-        gts = catalog.rows(image)
-        if gts.start == gts.stop:
-            continue
-        ignored = catalog.ignored[gts]
-        ious = overlaps(results.boxes[preds], catalog.boxes[gts], ignored)
-        same_class = results.labels[preds, None] == catalog.labels[gts]
-        taken = match(ious * same_class, [_ON_OBJECT], ignored=ignored, crowd=ignored)[0]
-        own, other = ious * (same_class & ~ignored), ious * (~same_class & ~ignored)
-        rules = [  # the first that holds decides
-            (taken != UNMATCHED, Verdict.CORRECT, taken),
-            (own.max(axis=1) >= _ON_OBJECT, Verdict.DUPLICATE, own.argmax(axis=1)),
-            (other.max(axis=1) >= _ON_OBJECT, Verdict.WRONG_CLASS, other.argmax(axis=1)),
-            (own.max(axis=1) >= _NEAR_OBJECT, Verdict.POOR_LOCATION, own.argmax(axis=1)),
-        ]
-        for holds, verdict, target in reversed(rules):
-            verdicts[preds[holds]], targets[preds[holds]] = verdict, gts.start + target[holds]
-    counted = ~np.isin(targets, np.flatnonzero(catalog.ignored))
-    return Analysis(catalog, results.select(counted), verdicts[counted], targets[counted])
+    results = results.best_first(catalog)
+    pairs = pairs_with_labels(catalog, results, _NEAR_OBJECT)
+    is_own, is_on = results.labels[pairs.preds] == catalog.labels[pairs.gts], pairs.ious >= _ON_OBJECT
+    taken = match(pairs.select(is_own & is_on), len(results), ignored=catalog.ignored, crowd=catalog.ignored)
+    is_object = ~catalog.ignored[pairs.gts]
+    rules = {  # the last that holds decides
+        Verdict.POOR_LOCATION: is_own & is_object,
+        Verdict.WRONG_CLASS: ~is_own & is_on & is_object,
+        Verdict.DUPLICATE: is_own & is_on & is_object,
+        Verdict.CORRECT: taken[pairs.preds] == pairs.gts,
+    }
+    verdicts, targets = np.full(len(results), Verdict.BACKGROUND), np.full(len(results), UNMATCHED)
+    ious = np.zeros(len(results))
+    for verdict, holds in rules.items():
+        best = pairs.select(holds).closest()
+        verdicts[best.preds], targets[best.preds], ious[best.preds] = verdict, best.gts, best.ious
+    is_counted = ~np.isin(targets, np.flatnonzero(catalog.ignored))
+    return Analysis(catalog, results, verdicts, targets, ious).select(is_counted)

@@ -1,56 +1,70 @@
-"""Two models on the same pictures: the content of compare.json, and its summary for the terminal."""
+"""Two models on the same images: the content of compare.json."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from frcnn import terminal
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, analyse
-from frcnn.evaluation.intervals import FIGURES, SEED_NOISE, Interval, ap_interval, difference_interval, resampled_ap
-from frcnn.evaluation.metrics import shown, shown_interval
+from frcnn.evaluation.intervals import FIGURES, Interval, ap_interval, difference_interval, resampled_ap, rounded
 from frcnn.evaluation.results import Results
 
 Comparison = dict[str, Any]
 
-_PICTURES_LISTED = 8
-_FEW_PICTURES = 20
+_IMAGES_LISTED = 8
 
 
 class Contender(NamedTuple):
     name: str
     results: Results
+    classes: Sequence[str] | None = None  # those that the model knows; of a results file, its detections tell
 
+    def unknown_classes(self, catalog: Catalog) -> np.ndarray:
+        """(C,) the classes that have objects, and that this model never had."""
+        known = (
+            [catalog.classes[each] for each in np.unique(self.results.labels)] if self.classes is None else self.classes
+        )
+        return np.array([name not in known for name in catalog.classes], bool) & (catalog.class_counts() > 0)
 
-def at_best_threshold(catalog: Catalog, contender: Contender) -> tuple[Analysis, float]:
-    """Each model gets its own, because the scores of two models do not mean the same."""
-    analysis = analyse(catalog, contender.results)
-    threshold = analysis.best_threshold()
-    return analysis.above(threshold), threshold
+    def at_best_threshold(self, catalog: Catalog) -> tuple[Analysis, float]:
+        """Each model gets its own, because the scores of two models do not mean the same."""
+        analysis = analyse(catalog, self.results)
+        threshold = analysis.best_threshold()
+        return analysis.above(threshold), threshold
 
 
 def compare(catalog: Catalog, first: Contender, second: Contender, *, max_detections: int) -> Comparison:
     """Differences are B, the second, less A."""
-    resampled = resampled_ap(catalog, [first.results, second.results], max_detections=max_detections)
-    a, b = resampled
-    sides, mistakes = {}, []
+    a, b = resampled = resampled_ap(catalog, [first.results, second.results], max_detections=max_detections)
+    box_images, objects = catalog.box_images(), catalog.class_counts()
+    sides, mistakes, is_shared = {}, [], objects > 0
     for side, contender, figures in zip("AB", (first, second), resampled, strict=True):
-        kept, threshold = at_best_threshold(catalog, contender)
-        sides[side] = {"name": contender.name, "threshold": threshold}
-        sides[side] |= {name: ap_interval(figures[name], catalog) for name in FIGURES}
+        kept, threshold = contender.at_best_threshold(catalog)
+        unknown = contender.unknown_classes(catalog)
+        sides[side] = {
+            "name": contender.name,
+            "threshold": threshold,
+            "unknown_classes": [catalog.classes[label] for label in np.flatnonzero(unknown)],
+            **{name: ap_interval(figures[name], catalog) for name in FIGURES},
+        }
         mistakes.append(sum(kept.mistakes_by_image()))
+        is_shared &= ~unknown
+
+    def difference(name: str, labels: np.ndarray | list[int], images: int = len(catalog)) -> Interval:
+        return difference_interval(b[name][:, labels] - a[name][:, labels], images)
 
     def of_class(label: int, name: str) -> dict[str, Any]:
-        values = {side: each[name][0, label] for side, each in zip("AB", resampled, strict=True)}
-        values = {side: None if np.isnan(value) else round(float(value), 12) for side, value in values.items()}
-        pictures = len(np.unique(box_images[(catalog.labels == label) & ~catalog.ignored]))
-        return values | difference_interval(b[name][:, [label]] - a[name][:, [label]], pictures)
+        values = {
+            side: rounded(each[name][0, label]) if objects[label] else None for side, each in (("A", a), ("B", b))
+        }
+        images = len(np.unique(box_images[(catalog.labels == label) & ~catalog.ignored]))
+        return values | difference(name, [label], images)
 
-    box_images, objects = catalog.box_images(), catalog.class_counts()
     return {
         **sides,
-        "difference": {name: difference_interval(b[name] - a[name], len(catalog)) for name in FIGURES},
+        "difference": {name: difference(name, objects > 0) for name in FIGURES},
+        "shared_classes": {"count": int(is_shared.sum())} | {name: difference(name, is_shared) for name in FIGURES},
         "images": len(catalog),
         "objects": int(objects.sum()),
         "max_detections": max_detections,
@@ -58,16 +72,15 @@ def compare(catalog: Catalog, first: Contender, second: Contender, *, max_detect
             name: {"objects": int(objects[label])} | {figure: of_class(label, figure) for figure in FIGURES}
             for label, name in enumerate(catalog.classes)
         },
-        "most_changed": _most_changed(catalog, mistakes),
+        "most_changed": _most_changed(catalog, *mistakes),
     }
 
 
-def _most_changed(catalog: Catalog, mistakes: Sequence[Any]) -> list[dict[str, Any]]:
-    """The pictures whose number of false detections and unfound objects differs most."""
-    a, b = mistakes
+def _most_changed(catalog: Catalog, a: Any, b: Any) -> list[dict[str, Any]]:
+    """The images whose number of false detections and unfound objects differs most."""
     return [
         {"index": index, "source": str(catalog.path(index)), "mistakes": {"A": int(a[index]), "B": int(b[index])}}
-        for index in np.argsort(-np.abs(b - a), kind="stable")[:_PICTURES_LISTED].tolist()
+        for index in np.argsort(-np.abs(b - a), kind="stable")[:_IMAGES_LISTED].tolist()
         if a[index] != b[index]
     ]
 
@@ -78,28 +91,3 @@ def better_side(difference: Interval) -> str | None:
     if low is None or high is None or low <= 0 <= high:
         return None
     return "B" if low > 0 else "A"
-
-
-def verdict(comparison: Comparison) -> str:
-    difference = comparison["difference"]["AP"]
-    if difference["low"] is None:
-        return "There are too few pictures or objects to tell the two apart."
-    side = better_side(difference)
-    text = f"{side} has the higher AP, by more than noise." if side else "The difference in AP may be noise."
-    if comparison["images"] < _FEW_PICTURES:
-        text += f" With only {comparison['images']} pictures the intervals are rough."
-    return text
-
-
-def summary(comparison: Comparison) -> str:
-    rows = [
-        [name, *(shown(comparison[side][name]["value"]) for side in "AB"), shown_interval(difference, signed=True)]
-        for name, difference in comparison["difference"].items()
-    ]
-    return "\n".join(
-        [
-            *(f"{side}: {comparison[side]['name']}" for side in "AB"),
-            terminal.table(["", "A", "B", "B less A (95% interval)"], rows),
-            f"{verdict(comparison)} {SEED_NOISE}",
-        ]
-    )

@@ -11,8 +11,9 @@ import numpy as np
 
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, Verdict, analyse
-from frcnn.evaluation.matching import UNMATCHED, overlaps
+from frcnn.evaluation.matching import UNMATCHED, overlapping_pairs
 from frcnn.evaluation.results import Results
+from frcnn.evaluation.thresholds import by_label, default_threshold
 
 _LEAST_SUSPICION = 0.1
 _SAME_PLACE = 0.5  # IoU
@@ -58,13 +59,13 @@ def find_suspects(catalog: Catalog, results: Results) -> list[Suspect]:
     agreeing = _best_about(analysis, Verdict.CORRECT)
     other_class = _best_about(analysis, Verdict.WRONG_CLASS)
     nearby = _best_about(analysis, Verdict.POOR_LOCATION)
-    scores = np.append(found.scores, 0.0)  # UNMATCHED reads the last entry
+    scores, ious = np.append(found.scores, 0.0), np.append(analysis.ious, 0.0)  # UNMATCHED reads the last entry
 
     # Near a label that has a good detection of its own, a second one is a neighbour and not a better box.
     support = np.maximum(scores[agreeing], scores[other_class])
     nearby = np.where(scores[nearby] > 2 * support, nearby, UNMATCHED)
     placing = np.where(nearby == UNMATCHED, agreeing, nearby)
-    misplacement = np.clip((_WELL_PLACED - _ious(analysis, placing)) / (_WELL_PLACED - _BADLY_PLACED), 0, 1)
+    misplacement = np.clip((_WELL_PLACED - ious[placing]) / (_WELL_PLACED - _BADLY_PLACED), 0, 1)
     # A model errs less about what a labelled object is than about whether one is there, so a small lead weighs more.
     lead = scores[other_class] - scores[agreeing]
     suspicions = {
@@ -106,14 +107,6 @@ def _best_about(analysis: Analysis, verdict: Verdict) -> np.ndarray:
     return best
 
 
-def _ious(analysis: Analysis, partners: np.ndarray) -> np.ndarray:
-    """(B,) each label's IoU with the detection that is its partner; 0 without one."""
-    ious = np.zeros(len(partners))
-    for row in np.flatnonzero(partners != UNMATCHED).tolist():
-        ious[row] = overlaps(analysis.results.boxes[[partners[row]]], analysis.catalog.boxes[[row]])[0, 0]
-    return ious
-
-
 def _unseen(catalog: Catalog, scores: np.ndarray) -> np.ndarray:
     """(B,) the suspicion of labels at which the model sees little. It means less in a class that it often misses."""
     unseen = np.clip(1 - scores / _SEEN, 0, 1) * ~catalog.ignored
@@ -127,26 +120,26 @@ def _unlabelled(analysis: Analysis, explained: np.ndarray) -> list[Suspect]:
     catalog, found = analysis.catalog, analysis.results
     is_free = np.isin(analysis.verdicts, (Verdict.BACKGROUND, Verdict.POOR_LOCATION))
     is_free[explained[explained != UNMATCHED]] = False
-    threshold = analysis.best_threshold()
-    suspicions = found.scores * np.sqrt(_labelled_share(analysis, found.scores >= threshold))
-    suspects = []
-    for image, rows in found.rows_by_image().items():
-        rows = rows[found.scores[rows] >= max(_LEAST_SUSPICION, threshold / 2)]
-        is_outdone = np.triu(overlaps(found.boxes[rows], found.boxes[rows]) >= _SAME_PLACE, 1).any(axis=0)
-        for row in rows[is_free[rows] & ~is_outdone].tolist():
-            box = tuple(found.boxes[row].tolist())
-            suspects.append(
-                Suspect(
-                    source=catalog.path(image),
-                    kind=Kind.MISSING,
-                    score=float(suspicions[row]),
-                    box=box,
-                    label=None,
-                    suggestion=catalog.classes[found.labels[row]],
-                    suggested_box=box,
-                )
-            )
-    return suspects
+    thresholds = by_label(default_threshold(analysis), catalog.classes)[found.labels]
+    suspicions = found.scores * np.sqrt(_labelled_share(analysis, found.scores >= thresholds))
+    is_likely = found.scores >= np.maximum(_LEAST_SUSPICION, thresholds / 2)
+    by_image = [
+        (rows[(is_free[rows] & is_likely[rows])], rows[is_likely[rows]]) for rows in found.rows_by_image().values()
+    ]
+    own, rivals, _ = overlapping_pairs(found.boxes, found.boxes, by_image, _SAME_PLACE)
+    is_free[own[rivals < own]] = False
+    return [
+        Suspect(
+            source=catalog.path(found.images[row]),
+            kind=Kind.MISSING,
+            score=float(suspicions[row]),
+            box=tuple(found.boxes[row].tolist()),
+            label=None,
+            suggestion=catalog.classes[found.labels[row]],
+            suggested_box=tuple(found.boxes[row].tolist()),
+        )
+        for row in np.flatnonzero(is_free & is_likely).tolist()
+    ]
 
 
 def _labelled_share(analysis: Analysis, confident: np.ndarray) -> np.ndarray:
@@ -167,22 +160,24 @@ def _labelled_share(analysis: Analysis, confident: np.ndarray) -> np.ndarray:
 
 
 def corrected(catalog: Catalog, suspects: Sequence[Suspect]) -> Catalog:
-    """The catalog with the suggestions that are about its pictures applied."""
-    by_picture = defaultdict(list)
+    """The catalog with the suggestions that are about its images applied."""
+    by_image = defaultdict(list)
     for suspect in suspects:
-        by_picture[suspect.source].append(suspect)
+        by_image[suspect.source].append(suspect)
     columns = (map(tuple, catalog.boxes.tolist()), *(each.tolist() for each in (catalog.labels, catalog.areas)))
     old = list(zip(*columns, catalog.ignored.tolist(), strict=True))
     new: list[Any] = []
     offsets = [0]
     for index in range(len(catalog)):
         rows: list[Any] = old[catalog.rows(index)]
-        for suspect in by_picture.get(catalog.path(index), ()):
-            places = [row and (row[0], catalog.classes[row[1]]) for row in rows]
+        places = defaultdict(list)  # a label may be there twice
+        for place, (box, label, *_) in enumerate(rows):
+            places[box, catalog.classes[label]].append(place)
+        for suspect in by_image.get(catalog.path(index), ()):
             if suspect.label is None:
                 rows.append(_suggested_row(suspect, catalog))
-            elif (suspect.box, suspect.label) in places:
-                rows[places.index((suspect.box, suspect.label))] = _suggested_row(suspect, catalog)
+            elif same := places[suspect.box, suspect.label]:
+                rows[same.pop(0)] = _suggested_row(suspect, catalog)
         new += filter(None, rows)
         offsets.append(len(new))
     return replace(

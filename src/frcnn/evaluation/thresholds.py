@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 
 from frcnn.errors import UserError
-from frcnn.evaluation.analysis import Analysis
+from frcnn.evaluation.analysis import Analysis, Curve
 from frcnn.evaluation.results import group_rows
 
 Threshold = float | dict[str, float]  # for all classes, or for each by its name
 AskedThreshold = float | str | Mapping[Any, Any] | None  # as a user gives it
 
 PER_CLASS = "per_class"
-FEWEST_OBJECTS = 10  # with fewer, a class's best threshold is mostly chance
+_FEWEST_OBJECTS = 10  # with fewer, validation says little about a class
+_LEARNT_F1, _LEAST_PRECISION = 0.25, 1 / 3  # what a lower threshold must give a class
+_SILENCED = 0.75  # a class's F1 at the common threshold, as a share of what a lower one gives
+_ABOVE_FALSE, _LOWEST_SHARE = 1.5, 0.25  # an untested class's threshold: to its best false score, and to the common one
 
 
 def chosen_threshold(
@@ -58,17 +61,46 @@ def by_label(threshold: Threshold, classes: Sequence[str]) -> np.ndarray:
     return np.full(len(classes), threshold)
 
 
-def class_thresholds(analysis: Analysis) -> dict[str, float]:
-    """The threshold with the best F1 for each class, or the common one for a class with too few objects."""
-    common, thresholds = analysis.best_threshold(), {}
+def default_threshold(analysis: Analysis) -> Threshold:
+    """The one with the best F1 over all classes; a mapping if that would silence a class, which gets a lower one.
+
+    Frequent classes decide the common threshold, and a model gives lower scores to rare ones.
+    """
+    common, lower = analysis.best_threshold(), {}
+    has_learnt = analysis.f1_curve().f1.max(initial=0) >= _LEARNT_F1
     for label, (name, objects) in enumerate(zip(analysis.catalog.classes, analysis.objects, strict=True)):
-        own = analysis.f1_curve(label).best_threshold() if objects >= FEWEST_OBJECTS else None
-        thresholds[name] = common if own is None else own
+        curve = analysis.f1_curve(label)
+        own = rescuing_threshold(curve, common)
+        if own is None and has_learnt and objects < _FEWEST_OBJECTS and not (curve.scores >= common).any():
+            # Validation cannot tell whether the class was learnt, but it does show where its false boxes begin.
+            own = round(float(max(_ABOVE_FALSE * curve.scores.max(initial=0), _LOWEST_SHARE * common)), 3)
+        if own is not None and own < common:
+            lower[name] = own
+    return dict.fromkeys(analysis.catalog.classes, common) | lower if lower else common
+
+
+def rescuing_threshold(curve: Curve, threshold: float) -> float | None:
+    """The lower threshold that a class needs; None if `threshold` serves it, or if a lower one would flood."""
+    kept = int((curve.scores >= threshold).sum())
+    usable = curve.f1 * (curve.precision >= _LEAST_PRECISION) * (curve.scores < threshold)
+    best = usable.max(initial=0)
+    if best < _LEARNT_F1 or (kept and curve.f1[kept - 1] >= _SILENCED * best):
+        return None
+    return curve.threshold_at(int(usable.argmax()))
+
+
+def class_thresholds(analysis: Analysis) -> dict[str, float]:
+    """The threshold with the best F1 for each class, or its default one for a class with too few objects."""
+    classes = analysis.catalog.classes
+    thresholds = dict(zip(classes, by_label(default_threshold(analysis), classes).tolist(), strict=True))
+    for label in np.flatnonzero(analysis.objects >= _FEWEST_OBJECTS).tolist():
+        if (own := analysis.f1_curve(label).best_threshold()) is not None:
+            thresholds[classes[label]] = own
     return thresholds
 
 
 def figures_at(analysis: Analysis, threshold: Threshold) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Precision, recall and the mean absolute error of each picture's count: overall, and for each class."""
+    """Precision, recall and the mean absolute error of each image's count: overall, and for each class."""
     catalog = analysis.catalog
     kept = analysis.above(by_label(threshold, catalog.classes))
     object_images, object_labels = catalog.box_images()[~catalog.ignored], catalog.labels[~catalog.ignored]

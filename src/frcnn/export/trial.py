@@ -11,9 +11,8 @@ import numpy as np
 from frcnn import terminal
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.images import read_image
-from frcnn.evaluation.classes import class_places, relabelled
 from frcnn.evaluation.metrics import score
-from frcnn.evaluation.results import Results
+from frcnn.evaluation.results import Results, class_places, relabelled
 from frcnn.inference.detector import Detector
 from frcnn.model.structures import Detections
 from frcnn.terminal import Bar

@@ -13,21 +13,24 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import Config, updated, within
 from frcnn.config.job import Job
 from frcnn.config.settings import ExportSettings, ScoresSplit
-from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.dataset import Dataset, open_dataset
+from frcnn.datasets.catalog import Catalog, join
+from frcnn.datasets.dataset import Dataset, audit_dataset, open_dataset
+from frcnn.datasets.images import read_image
 from frcnn.datasets.provenance import unpacked
 from frcnn.errors import UserError
-from frcnn.evaluation.coco import COCO_MAX_DETECTIONS
-from frcnn.evaluation.results import Results
+from frcnn.evaluation.analysis import analyse
+from frcnn.evaluation.metrics import cap_for_results, crowd_cap, objects_by_image
+from frcnn.evaluation.results import Results, class_places, relabelled
 from frcnn.evaluation.results_file import read_results
+from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold, class_thresholds, default_threshold
 from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import load_detector
-from frcnn.inference.predicting import detect_in_catalog
 from frcnn.runs import description
 from frcnn.runs.checkpoint import RunState, peek_state
 from frcnn.runs.finding import followed
 from frcnn.runs.outputs import OutputFolder
+from frcnn.terminal import Bar
 
 _SPLITS = ("train", "val", "test")
 _PLACES = ("root", *_SPLITS, "images")
@@ -53,13 +56,32 @@ class Split(NamedTuple):
     def describe(self) -> str:
         return self.dataset.describe_split(self.name)
 
+    @classmethod
+    def for_folds(cls, name: str, data: Config) -> "Split":
+        dataset = open_dataset(data, splits=("train", "val") if name == "train" else (name,))
+        terminal.say(dataset.describe())
+        if name == "train" and not dataset.origins["val"]:  # what training holds out are training labels too
+            splits = {name: join([dataset.splits["train"], dataset.splits["val"]])}
+            pictures = {name: np.concatenate([dataset.pictures["train"], dataset.pictures["val"]])}
+            dataset = replace(dataset, splits=splits, pictures=pictures)
+            terminal.say(f"The folds take all {len(splits[name]):,} images, with those that training would hold out.")
+        return cls(name, dataset, data)
 
-@dataclass(frozen=True)
+    def whole_dataset(self) -> Dataset:
+        """With every split."""
+        dataset = audit_dataset(self.data)
+        if dataset.errors():
+            raise dataset.refusal()
+        return dataset
+
+
+@dataclass
 class Candidate:
     job: Job[ScoresSplit]
     file: Path
     detector: Detector | None = None  # None for a results file
     state: RunState | None = None  # of a checkpoint
+    backbone: nn.Module | None = None
 
     @classmethod
     def open(cls, job: Job[ScoresSplit], backbone: nn.Module | None = None) -> "Candidate":
@@ -67,7 +89,7 @@ class Candidate:
             raise UserError("data.tile is for training.\nUse tile=N to search in other tiles than the model's own.")
         if job.settings.detections is None:
             file = description.announced_checkpoint(job.settings, job.run_keys)
-            return cls(job, file, load_detector(file, job.settings, backbone), peek_state(file))
+            return cls(job, file, load_detector(file, job.settings, backbone), peek_state(file), backbone)
         if unused := [key for key in job.given if within(key, *FOR_MODELS)]:
             raise UserError(
                 f"{unused[0]} is for running a model, and a results file is scored as it is.\nLeave it out."
@@ -78,24 +100,44 @@ class Candidate:
     def name(self) -> str:
         return shell.short_path(self.file)
 
-    @property
-    def max_detections(self) -> int:
+    def scoring_cap(self, catalog: Catalog, results: Results) -> int:
+        """The given cap or the model's own. A results file has none, and in tiles a model's is for each tile."""
+        if (given := self.job.settings.model.max_detections) is not None:
+            return given
         if self.detector is None:
-            return self.job.settings.model.max_detections or COCO_MAX_DETECTIONS
-        return self.detector.card.max_detections
+            return cap_for_results(catalog, results)
+        own = self.detector.card.max_detections
+        return (
+            max(own, cap_for_results(catalog, results))
+            if self._tile and objects_by_image(catalog).max(initial=0) > own
+            else own
+        )
+
+    def threshold(self, asked: AskedThreshold, catalog: Catalog, results: Results) -> Threshold:
+        """A results file stores no thresholds, so it gets those that these images call for."""
+        if self.detector is not None:
+            return self.detector.card.chosen_threshold(asked)
+        analysis = analyse(catalog, results)
+        return chosen_threshold(
+            asked, catalog.classes, default=default_threshold(analysis), per_class=class_thresholds(analysis)
+        )
+
+    @property
+    def _tile(self) -> int | None:
+        return self.detector.card.tile if self.detector and self.job.settings.tile is None else self.job.settings.tile
 
     def about(self) -> dict[str, str]:
         """For the head of a page."""
         if self.detector is None:
             return {"Detections": self.name}
-        card, settings = self.detector.card, self.job.settings
+        card = self.detector.card
         used = {f"model.{key}": getattr(card, key) for key in ("max_detections", "score_floor", "nms_iou")}
         used |= {
             key: value
             for key, value in self.job.given.items()
             if within(key, "model", "tile_overlap", "size", "proposals")
         }
-        used |= {"tile": card.tile if settings.tile is None else settings.tile}
+        used |= {"tile": self._tile}
         trained = description.about(self.state) if self.state else {}
         detecting = " ".join(shell.override(key, value) for key, value in used.items() if value is not None)
         return {"File": self.name, **trained, "Detecting with": detecting}
@@ -118,7 +160,21 @@ class Candidate:
             return read_results(self.file, catalog, skip_other_classes=split.data["classes"] is not None)
         if "data.pixel_range" not in self.job.given:  # another model may have opened the split
             catalog = replace(catalog, pixel_range=self.detector.card.pixel_range)
+        if cap := self._higher_cap(catalog, self.detector.card.max_detections):
+            terminal.say(f"These images are crowded, so model.max_detections={cap} is used. Give predict the same.")
+            raised = ScoresSplit(updated(settings.plain, {"model.max_detections": cap}))
+            self.detector = load_detector(self.file, raised, self.backbone)
         return detect_in_catalog(self.detector, catalog, tile=settings.tile, tile_overlap=settings.tile_overlap)
+
+    def _higher_cap(self, catalog: Catalog, own: int) -> int | None:
+        """Where an image has more objects than a cap that nobody chose. That of an .onnx file is fixed."""
+        if self.state is None or self._tile or objects_by_image(catalog).max(initial=0) <= own:
+            return None
+        is_chosen = "model.max_detections" in (*self.job.given, *self.state.requested.get("chosen", ()))
+        return None if is_chosen else crowd_cap(catalog)
+
+    def score_warnings(self, split: Split) -> list[str]:
+        return [f"{seen}, so its score is too good."] if (seen := self.exposure(split)) else []
 
     def exposure(self, split: Split) -> str:
         """Says how many of the pictures the model was trained on; empty if none, or if that is not known."""
@@ -127,8 +183,23 @@ class Candidate:
         pictures = split.dataset.pictures[split.name]
         seen = int(np.isin(pictures, np.array(unpacked(self.state.trained_on or ""), pictures.dtype)).sum())
         if split.catalog.fingerprint() == self.state.data_fingerprint.get("train"):
-            seen = len(pictures)  # version 0.1.0 kept no list
-        return f"{self.name} was trained on {seen:,} of these {len(pictures):,} pictures" if seen else ""
+            seen = len(pictures)  # a checkpoint may have no list
+        return f"{self.name} was trained on {seen:,} of these {len(pictures):,} images" if seen else ""
+
+
+def detect_in_catalog(
+    detector: Detector, catalog: Catalog, *, tile: int | None = None, tile_overlap: float | None = None
+) -> Results:
+    """Everything down to the score floor, under the catalog's classes."""
+    places = class_places(detector.classes, catalog.classes)
+    by_image = {}
+    with Bar("Detecting", total=len(catalog)) as bar:
+        for index in range(len(catalog)):
+            pixels = read_image(catalog.path(index), pixel_range=catalog.pixel_range)
+            found = detector.detections(pixels, tile=tile, tile_overlap=tile_overlap)
+            by_image[index] = found._replace(features=found.features[:, :0].clone())
+            bar.advance()
+    return relabelled(Results.from_detections(by_image), places)
 
 
 def model_data(

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from frcnn.evaluation.analysis import Analysis
-from frcnn.evaluation.curves import COCO_RECALLS, precision_at
+from frcnn.evaluation.protocols import COCO_RECALLS, precision_at
 from frcnn.reporting import pages
 from frcnn.reporting.drawing import class_colour
 

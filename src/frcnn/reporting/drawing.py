@@ -20,7 +20,6 @@ _SMALLEST_FONT = 11  # pixels
 _LABEL_SHARE = 0.12  # of the picture: in a crowded one, labels shrink so as to cover no more
 _LONGEST_NAME = 40
 _TINY_BOX = 1.5  # in font sizes: a label could hide all of it
-_CLOSE_UP, _LEAST_SURROUNDINGS = 120, 32  # pixels of a close-up, and of the picture in it
 
 
 def class_colour(label: int) -> str:
@@ -74,16 +73,6 @@ def draw_boxes(
             ink = "black" if ImageColor.getcolor(colour, "L") > 130 else "white"  # type: ignore[operator]
             pen.text((left + size / 4, top + size), text, fill=ink, font=font, anchor="ls")
     return canvas
-
-
-def close_up(picture: Image.Image, box: Sequence[float], colour: str) -> Image.Image:
-    """A box and its surroundings, enlarged."""
-    x1, y1, x2, y2 = box
-    side = max(_LEAST_SURROUNDINGS, round(3 * max(x2 - x1, y2 - y1)))
-    left, top = round((x1 + x2 - side) / 2), round((y1 + y2 - side) / 2)
-    seen = picture.crop((left, top, left + side, top + side)).resize((_CLOSE_UP, _CLOSE_UP), Image.Resampling.BICUBIC)
-    enlarged = (np.array(box) - [left, top, left, top]) * _CLOSE_UP / side
-    return draw_boxes(seen, [enlarged], [""], colours=[colour])
 
 
 def _label_place(box: list[float], width: float, height: float, kept_clear: np.ndarray) -> tuple[float, float] | None:

@@ -1,5 +1,6 @@
-"""report.html: is the model good, and what should be fixed?"""
+"""report.html of a run or of `eval`, of `compare` and of `review`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,26 @@ import numpy as np
 
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, Verdict, analyse
-from frcnn.evaluation.intervals import SEED_NOISE
-from frcnn.evaluation.metrics import Metrics, hint, shown, undetected_classes, wanted_lines
+from frcnn.evaluation.comparison import Comparison, Contender, better_side
+from frcnn.evaluation.metrics import Metrics
 from frcnn.evaluation.results import Results
+from frcnn.evaluation.suspects import Kind, Suspect
 from frcnn.evaluation.thresholds import by_label
 from frcnn.files import Write, write_file
-from frcnn.reporting import charts, pages
-from frcnn.reporting.gallery import COLOURS_BY_NAME, VERDICT_COLOURS, worst_images
+from frcnn.reporting import charts, gallery, pages, summary
 
+_SHARED = {  # what every template may use
+    "summary": summary,
+    "figure": summary.format_figure,
+    "colours": {verdict.name.lower(): colour for verdict, colour in gallery.VERDICT_COLOURS.items()},
+}
+_USUAL_SUSPECTS, _MOST_SUSPECTS = 100, 400
+_SUSPECT_TITLES = {
+    Kind.MISSING: "object without a label",
+    Kind.WRONG_CLASS: "wrong class",
+    Kind.BAD_BOX: "badly placed box",
+    Kind.SPURIOUS: "label on nothing",
+}
 _MOST_CLASSES_IN_MATRIX = 100
 _MISTAKES = {  # name, meaning, remedy
     Verdict.WRONG_CLASS: (
@@ -36,7 +49,7 @@ _MISTAKES = {  # name, meaning, remedy
     Verdict.BACKGROUND: (
         "background",
         "No labelled object explains the box.",
-        "Look below for objects that nobody labelled; else add pictures of what fools the model.",
+        "Look below for objects that nobody labelled; else add images of what fools the model.",
     ),
     Verdict.MISSED: (
         "missed",
@@ -55,61 +68,98 @@ def write_report(
     history: Sequence[Mapping[str, Any]],
     title: str,
     about: Mapping[str, str],
+    warnings: Sequence[str] = (),
     write: Write = write_file,
 ) -> None:
-    """Write the page. A run without validation has no catalog, results or metrics, and gets its curves alone.
+    """Is the model good, and what should be fixed? A run without validation gets its curves alone.
 
-    `about` states the model, data and settings. `metrics` are `completed` ones, and every count is at their threshold.
+    `about` states the model, data and settings, and `warnings` stand beside the score. `metrics` have their details.
     """
-    scored = None
+    context = {"title": title, "about": about, "curves": charts.training(history), "scored": None}
     if catalog is not None and results is not None and metrics is not None:
-        scored = _scored_sections(analyse(catalog, results), metrics)
-    pages.write_page(
-        file,
-        "report.html",
-        write=write,
-        title=title,
-        about=about,
-        shown=shown,
-        curves=charts.training(history),
-        scored=scored,
-    )
+        context["scored"] = _scored_sections(catalog, results, metrics)
+        warnings = [*warnings, *summary.score_warnings(metrics)]
+    pages.write_page(file, "report.html", write=write, warnings=warnings, **context, **_SHARED)
 
 
-def _scored_sections(analysis: Analysis, metrics: Metrics) -> dict[str, Any]:
-    threshold, objects = metrics["threshold"], metrics["objects"]
-    kept = analysis.above(by_label(threshold, analysis.catalog.classes))
-    precision_recall, legend = charts.precision_recall(analysis)
+def write_comparison(
+    file: Path,
+    catalog: Catalog,
+    contenders: Sequence[Contender],
+    compared: Comparison,
+    *,
+    about: Mapping[str, str],
+    warnings: Sequence[str],
+    write: Write,
+) -> None:
+    """The difference, each class's share in it, and the images that changed most."""
+    kept = [each.at_best_threshold(catalog)[0] for each in contenders]
+    classes = [{"name": name} | row for name, row in compared["per_class"].items() if row["objects"]]
+    context = {
+        "title": "A against B",
+        "compared": compared,
+        "classes": sorted(classes, key=lambda row: -abs(row["AP"]["value"])),
+        "reach": max([0.01, *(abs(row["AP"][end] or 0) for row in classes for end in ("value", "low", "high"))]),
+        "changed": [each | gallery.side_by_side(kept, each["index"]) for each in compared["most_changed"]],
+        "better_side": better_side,
+    }
+    pages.write_page(file, "compare.html", write=write, about=about, warnings=warnings, **context, **_SHARED)
+
+
+def write_review(
+    file: Path,
+    catalog: Catalog,
+    suspects: Sequence[Suspect],
+    *,
+    applied: int,
+    about: Mapping[str, str],
+    warnings: Sequence[str],
+    write: Write,
+) -> None:
+    """Each suspect as a crop. `applied` is how many of the first suggestions a copy of the dataset has."""
+    shown = suspects[: min(max(_USUAL_SUSPECTS, applied), _MOST_SUSPECTS)]
+    context = {
+        "title": "Suspect labels",
+        "titles": _SUSPECT_TITLES,
+        "counts": Counter(suspect.kind for suspect in suspects),
+        "applied": applied,
+        "colours": gallery.SUSPECT_COLOURS,
+        "shown": list(zip(shown, gallery.suspect_crops(catalog, shown), strict=True)),
+    }
+    pages.write_page(file, "review.html", write=write, about=about, warnings=warnings, **context)
+
+
+def _scored_sections(catalog: Catalog, results: Results, metrics: Metrics) -> dict[str, Any]:
+    """Counts are of what the threshold keeps. What explains AP is of the detections that AP scored."""
+    analysis, capped = analyse(catalog, results), results.capped(metrics["max_detections"])
+    ranked = analysis if len(capped) == len(results) else analyse(catalog, capped)
+    kept = analysis.above(by_label(metrics["threshold"], catalog.classes))
+    precision_recall, legend = charts.precision_recall(ranked)
     return {
         "metrics": metrics,
-        "hint": hint(metrics),
-        "undetected": undetected_classes(metrics),
-        "wanted": wanted_lines(metrics),
-        "seed_noise": SEED_NOISE,
-        "threshold": "by class" if isinstance(threshold, dict) else threshold,
-        "at": "each class's threshold" if isinstance(threshold, dict) else f"threshold {threshold}",
+        "at": summary.describe_threshold(metrics["threshold"]),
         "best_f1": analysis.f1_curve().f1.max(initial=0),
-        "mistakes": _mistakes(analysis, kept) if objects else [],
-        "classes": _class_rows(analysis, metrics),
+        "mistakes": _mistakes(ranked, kept, metrics["AP50"]) if metrics["objects"] else [],
+        "classes": _class_rows(ranked, metrics),
         "precision_recall": precision_recall,
         "legend": legend,
-        "threshold_chart": charts.thresholds(
-            analysis, metrics["best_threshold"] if isinstance(threshold, dict) else threshold
-        ),
+        "threshold_chart": charts.thresholds(analysis, metrics["best_threshold"]),
         "confusion": _confusion(kept),
-        "worst": worst_images(kept),
-        "colours": COLOURS_BY_NAME,
+        "worst": gallery.worst_images(kept),
     }
 
 
-def _mistakes(analysis: Analysis, kept: Analysis) -> list[dict[str, Any]]:
-    """The costliest kind first."""
+def _mistakes(ranked: Analysis, kept: Analysis, ap50: float) -> list[dict[str, Any]]:
+    """The costliest kind first. It takes up the others' rounding, so that the column adds up as it is shown."""
     counts = np.bincount(kept.verdicts, minlength=len(Verdict))
     counts[Verdict.MISSED] = kept.missed().sum()
+    lost = {kind: round(max(0.0, share), 3) for kind, share in ranked.lost_ap().items()}
+    kinds = sorted(lost, key=lambda kind: -lost[kind])
+    lost[kinds[0]] = abs(1 - round(ap50, 3) - sum(lost[kind] for kind in kinds[1:]))
     return [
         dict(zip(("name", "meaning", "remedy"), _MISTAKES[kind], strict=True))
-        | {"lost": max(0.0, lost), "count": counts[kind], "colour": VERDICT_COLOURS[kind]}
-        for kind, lost in sorted(analysis.lost_ap().items(), key=lambda item: -item[1])
+        | {"lost": lost[kind], "count": counts[kind], "colour": gallery.VERDICT_COLOURS[kind]}
+        for kind in kinds
     ]
 
 
@@ -145,7 +195,6 @@ def _confusion(kept: Analysis) -> dict[str, Any]:
             "correct": counts[:-1, :-1].trace(),
             "wrong_class": sum(count for count, _, _ in pairs),
             "extra": counts[-1].sum(),
-            "not_found": counts[:, -1].sum(),
             "missed": kept.missed().sum(),
         },
         "left_out": len(ranked) - len(labels),

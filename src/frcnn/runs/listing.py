@@ -16,16 +16,12 @@ import yaml
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
-from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, flatten, kind_of
 from frcnn.config.section import Kind
-from frcnn.config.settings import RunsSettings
-from frcnn.errors import UserError
 from frcnn.files import json_object, newest
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, RunState, read_outline
-from frcnn.runs.finding import last_of, newest_save, runs_below, search
+from frcnn.runs.finding import last_of, newest_save, runs_below
 from frcnn.runs.folder import has_config, is_in_use
-from frcnn.runs.outputs import OutputFolder, output_file
 
 Row = dict[str, Any]  # by column; None where a run has no such figure
 
@@ -94,28 +90,6 @@ def data_place(config: Config) -> Path | None:
         if place := lookup(config, f"data.{key}"):
             return Path(place[0] if isinstance(place, list) else place)
     return None
-
-
-def list_runs(job: Job[RunsSettings]) -> list[Row]:
-    """The work of `frcnn runs`."""
-    settings, runs_dir = job.settings, Path(job.settings.runs_dir)
-    if not runs_dir.is_dir():
-        raise UserError(
-            f"runs_dir: {runs_dir.absolute()} is not a folder.\n"
-            "Give runs_dir=FOLDER if the runs lie elsewhere; `frcnn train` starts one."
-        )
-    rows = ranked_rows(saved_runs(runs_dir))
-    if rows:
-        terminal.say(f"{table(rows)}\n\n* has the best validation score on its data.")
-    else:
-        terminal.say(f"There is no run under {runs_dir.absolute()}. `frcnn train` starts one.")
-    if newest := search(runs_dir, {}).found:
-        terminal.say(f"ckpt_path=best and ckpt_path=last mean the newest run, {shell.short_path(newest)}.")
-    if settings.out is not None:
-        file = output_file(settings.out, Path("runs.csv"))
-        OutputFolder(file.parent, overwrite=settings.overwrite).write(file, as_csv(rows))
-        terminal.say(f"Wrote {shell.short_path(file)}")
-    return rows
 
 
 def ranked_rows(runs: Sequence[SavedRun]) -> list[Row]:
@@ -215,6 +189,10 @@ def table(rows: Sequence[Row]) -> str:
     lines = terminal.table(header, [[_cell(column, row.get(column)) for column in columns] for row in rows]).split("\n")
     marks = [" ", *("*" if row.get("best") else " " for row in rows)]
     return "\n".join(f"{mark} {line}" for mark, line in zip(marks, lines, strict=True))
+
+
+def legend(rows: Sequence[Row]) -> str:
+    return "* has the best validation score on its data."
 
 
 def _cell(column: str, value: Any) -> str:

@@ -122,6 +122,9 @@ class OutputFolder:
         with self.writing(file) as stream:
             stream.write(content)
 
+    def write_json(self, name: str, content: object) -> None:
+        self.write(self.path / name, json.dumps(content, indent=2).encode() + b"\n")
+
     @contextmanager
     def writing(self, file: Path) -> Iterator[BinaryIO]:
         self.claim(file)

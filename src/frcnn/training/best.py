@@ -12,7 +12,7 @@ import torch
 from frcnn import terminal
 from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
-from frcnn.evaluation.metrics import Metrics, completed
+from frcnn.evaluation.metrics import Metrics, with_details
 from frcnn.evaluation.results import Results
 from frcnn.files import beside_if_locked, replacing
 from frcnn.runs.checkpoint import RunState, read_checkpoint
@@ -40,7 +40,7 @@ def write_final_files(
     from frcnn.reporting.report import write_report  # matplotlib is slow to import, and only this needs it
 
     if best and catalog is not None:
-        best = best._replace(metrics=completed(best.metrics, catalog, best.results))  # too slow for every validation
+        best = best._replace(metrics=with_details(best.metrics, catalog, best.results))  # too slow for every validation
         best.write_metrics(run_dir)
     with beside_if_locked(run_dir / "report.html"):
         write_report(

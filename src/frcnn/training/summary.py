@@ -10,10 +10,11 @@ from frcnn import shell, terminal
 from frcnn.config.settings import TrainSettings
 from frcnn.datasets.dataset import Dataset
 from frcnn.errors import UserError
-from frcnn.evaluation.metrics import Metrics, summary
+from frcnn.evaluation.metrics import Metrics
 from frcnn.files import json_object, newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
+from frcnn.reporting.summary import class_table, score_warnings
 from frcnn.runs.checkpoint import BEST, LAST, peek_state
 from frcnn.runs.finding import last_of
 from frcnn.runs.plan import Saved, resume_command
@@ -92,7 +93,9 @@ def _headline(best: Entry) -> str:
 
 def _say_scores(run: Run) -> None:
     if run.best and "per_class" in run.metrics:
-        terminal.say("\n" + summary(run.metrics))
+        terminal.say("\n" + class_table(run.metrics))
+        for warning in score_warnings(run.metrics):
+            terminal.warn(warning)
         terminal.say("\nFinished. " + _headline(_best(run.folder)), style="bold")
     else:
         terminal.say("\nFinished without validation, so there are no scores and no best.ckpt.", style="bold")

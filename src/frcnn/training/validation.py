@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import analyse
-from frcnn.evaluation.classes import class_places, relabelled
 from frcnn.evaluation.metrics import Metrics, score
-from frcnn.evaluation.results import Results, joined
-from frcnn.evaluation.thresholds import class_thresholds
+from frcnn.evaluation.results import Results, class_places, joined, relabelled
+from frcnn.evaluation.thresholds import Threshold, class_thresholds, default_threshold
 from frcnn.hardware import ranks
 from frcnn.model.structures import Detections
 
@@ -21,7 +20,7 @@ class Validated(NamedTuple):
 class Scores(NamedTuple):
     results: Results
     metrics: Metrics
-    threshold: float  # the one with the best F1
+    threshold: Threshold  # what the model is used with by default
     class_thresholds: dict[str, float]
     loss: float | None
 
@@ -40,7 +39,7 @@ def score_pass(
     figures = None
     if ranks.is_first():
         analysis, metrics = analyse(catalog, results), score(catalog, results, max_detections=max_detections)
-        figures = metrics, analysis.best_threshold(), class_thresholds(analysis)
+        figures = metrics, default_threshold(analysis), class_thresholds(analysis)
     figures = ranks.gather(figures)[0]
     assert figures is not None
     return Scores(results, *figures, loss=sum(losses) / len(losses) if losses else None)

@@ -14,8 +14,8 @@ from rich.text import Text
 
 from frcnn import shell, terminal
 from frcnn.data.loader import Batch
-from frcnn.evaluation.metrics import shown
 from frcnn.hardware.resources import describe_device, peak_memory
+from frcnn.reporting.summary import format_figure
 from frcnn.terminal import plural
 from frcnn.training.callbacks.throughput import Throughput
 from frcnn.training.history import VALIDATION_LOSS
@@ -97,7 +97,7 @@ class Progress(Callback):
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         entry = self._module.history.entries[-1]
         names = dict.fromkeys(["loss", VALIDATION_LOSS, "AP", "AP50", self._module.settings.checkpoint.monitor])
-        self._conclude(trainer, [f"{name} {shown(entry[name])}" for name in names if name in entry])
+        self._conclude(trainer, [f"{name} {format_figure(entry[name])}" for name in names if name in entry])
 
     def on_train_epoch_end(self, trainer: Trainer, _: Any) -> None:
         if not self._module.history.has(trainer.global_step) and self._losses:

@@ -11,6 +11,7 @@ from PIL import Image
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.images import read_picture
 from frcnn.errors import Stopped
+from frcnn.evaluation.thresholds import by_label
 from frcnn.hardware.resources import peak_memory
 from frcnn.reporting.drawing import draw_boxes
 from frcnn.training.callbacks.throughput import Throughput
@@ -74,7 +75,9 @@ def _picture(catalog: Catalog, index: int, scores: Scores) -> Image.Image:
     scale = min(_PICTURE_SIDE / max(height, width), 4)
     size = (max(1, round(height * scale)), max(1, round(width * scale)))
     picture = read_picture(catalog.path(index), at_least=size, pixel_range=catalog.pixel_range)
-    found = results.select((results.images == index) & (results.scores >= scores.threshold))
+    found = results.select(
+        (results.images == index) & (results.scores >= by_label(scores.threshold, catalog.classes)[results.labels])
+    )
     found = found.best_first().select(np.arange(min(len(found), _BOXES)))
     names = [catalog.classes[label] for label in found.labels]
     picture = picture.resize(size[::-1])
