@@ -5,11 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
-from frcnn.data import image_cache, sampler
 from frcnn.data.sampler import crop_order
 from frcnn.data.samples import CropSamples, EvalSamples
 from frcnn.data.tiles import Crops
 from frcnn.data.transforms import Resize
+from frcnn.datasets.images import read_picture
 from tests.evaluation.cases import catalog_of
 
 PLAIN = {"flip": 0, "vertical_flip": 0, "min_sizes": [], "zoom": 1, "shift": 0, "colour": 0}
@@ -72,12 +72,13 @@ def test_an_object_that_a_tile_mostly_hides_is_neither_object_nor_background(tmp
 
 
 def test_an_epoch_decodes_each_picture_once_and_keeps_few_tiles(tmp_path, monkeypatch):
-    for module in (sampler, image_cache):
-        monkeypatch.setattr(module, "CROPS_SHUFFLED", 8)
+    for module in ("sampler", "samples"):
+        monkeypatch.setattr(f"frcnn.data.{module}.CROPS_SHUFFLED", 8)
     grid = [(0, x, y, x + 5, y + 5) for x in range(10, 300, 100) for y in (10, 110)]
     catalog, decoded = labelled([grid] * 12, (200, 300), tmp_path), []
-    read = image_cache.read_picture
-    monkeypatch.setattr(image_cache, "read_picture", lambda path, **more: decoded.append(path) or read(path, **more))
+    monkeypatch.setattr(
+        "frcnn.data.samples.read_picture", lambda path, **more: decoded.append(path) or read_picture(path, **more)
+    )
     samples = CropSamples(Crops(catalog, 100), catalog, Resize(32, 32), LIVELY, 0)
     order = crop_order(samples.crops, epoch=0, seed=0).tolist()
     images = [samples[0, index].image for index in order]
@@ -89,6 +90,13 @@ def test_an_epoch_decodes_each_picture_once_and_keeps_few_tiles(tmp_path, monkey
 
 
 def test_validation_gets_the_whole_picture_and_one_crop_for_the_loss(tmp_path):
-    sample = EvalSamples(labelled([[(0, 0, 0, 10, 10)]], folder=tmp_path), Resize(200, 200), 100)[0]
+    sample = EvalSamples(labelled([[(0, 0, 0, 10, 10)]], folder=tmp_path), Resize(200, 200), 100, with_loss=True)[0]
     assert (sample.picture.shape, sample.image.shape) == ((3, 400, 600), (3, 200, 200))
     assert sample.target.boxes.tolist() == [[0, 0, 20, 20]]
+
+
+def test_without_the_loss_validation_cuts_no_crop(tmp_path):
+    catalog = labelled([[(0, 0, 0, 10, 10)]], folder=tmp_path)
+    sample = EvalSamples(catalog, Resize(200, 200), 100, with_loss=False)[0]
+    assert sample.picture.shape == (3, 400, 600)
+    assert sample.image.numel() == 0

@@ -22,7 +22,7 @@ def test_report_e_two_gpus_on_a_one_gpu_machine_are_refused_before_data_is_read(
     status, output = frcnn_cli("train", "trainer.accelerator=gpu", "trainer.devices=2", "data.root=never/looked/at")
     assert status == 2
     assert output == (
-        "error: trainer.devices=2 asks for 2 GPUs, but this machine has 1 (NVIDIA GeForce GTX 1060, 6 GB).\n"
+        "error: trainer.devices=2 asks for 2 GPUs, but this machine has 1 (NVIDIA GeForce GTX 1060, 6 GiB).\n"
         "Use trainer.devices=1, or trainer.accelerator=cpu. `frcnn doctor` shows what PyTorch sees.\n"
     )
     assert list(tmp_path.iterdir()) == []
@@ -65,7 +65,7 @@ def test_a_refusal_names_an_override_that_works(machine, has, asked, cause, reme
         ({"gpus": 0}, "cpu", "finds no GPU"),
         ({"gpus": 0, "mps": True}, "cpu", "unverified"),
         ({"gpus": 1, "gpu_fault": "no kernel image"}, "cpu", "no kernel image"),
-        ({"gpus": 2}, "cuda", "2 GPUs (NVIDIA GeForce GTX 1060, 6 GB)"),
+        ({"gpus": 2}, "cuda", "2 GPUs (NVIDIA GeForce GTX 1060, 6 GiB)"),
     ],
 )
 def test_auto_says_what_it_chose_and_why(machine, capsys, has, choice, reason):
@@ -125,4 +125,4 @@ def test_doctor_fails_for_a_gpu_that_does_not_work(frcnn_cli, machine):
     machine(gpus=1, gpu_fault="no kernel image")
     status, output = frcnn_cli("doctor")
     assert status == 2
-    assert "cuda:0 (NVIDIA GeForce GTX 1060, 6 GB): FAILS: no kernel image" in output
+    assert "cuda:0 (NVIDIA GeForce GTX 1060, 6 GiB): FAILS: no kernel image" in output

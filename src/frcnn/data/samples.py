@@ -1,7 +1,8 @@
-"""From a catalog's entry to what the model sees."""
+"""From a catalog's entry to what the model sees, with the caches of decoded images and tiles."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from frcnn.data.image_cache import ImageCache, TileCache
 from frcnn.data.own_transforms import Transform, transformed
+from frcnn.data.sampler import CROPS_SHUFFLED
 from frcnn.data.tiles import Crops
 from frcnn.data.transforms import LEAST_VISIBLE, Augment, Resize, View
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.images import read_image
+from frcnn.datasets.depth import PixelRange
+from frcnn.datasets.images import read_image, read_picture, to_rgb_tensor
 from frcnn.model.structures import Piece, Size, Target
+
+Frame = tuple[int, int, int, int]
+
+_GREATEST_REDUCTION = 8  # a JPEG decodes at 1/1, 1/2, 1/4 or 1/8 of its size
 
 
 class Sample(NamedTuple):
@@ -134,10 +140,11 @@ class CropSamples(TrainSamples):
 
 
 class EvalSamples(Dataset[Sample]):
-    """With `tile`, a sample brings its whole picture to be searched. Its image is one crop, for the loss."""
+    """With `tile`, a sample brings its whole picture to be searched. Its image is one crop `with_loss`, else empty."""
 
-    def __init__(self, catalog: Catalog, resize: Resize, tile: int | None = None) -> None:
-        self.catalog, self.resize, self.crops = catalog, resize, None if tile is None else Crops(catalog, tile)
+    def __init__(self, catalog: Catalog, resize: Resize, tile: int | None = None, *, with_loss: bool = True) -> None:
+        self.catalog, self.resize, self.tile = catalog, resize, tile
+        self._crops = Crops(catalog, tile) if tile is not None and with_loss else None
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -145,15 +152,66 @@ class EvalSamples(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         catalog, rows, size = self.catalog, self.catalog.rows(index), _size(self.catalog, index)
         picture = read_image(catalog.path(index), pixel_range=catalog.pixel_range)
-        seen, boxes, ignored = picture, catalog.boxes[rows], catalog.ignored[rows]
-        if self.crops is not None:
-            left, top, right, bottom = frame = self.crops.frames(index, np.random.default_rng(index))[0].tolist()
+        seen, boxes, labels, ignored = picture, catalog.boxes[rows], catalog.labels[rows], catalog.ignored[rows]
+        if self._crops is not None:
+            left, top, right, bottom = frame = self._crops.frames(index, np.random.default_rng(index))[0].tolist()
             seen, (boxes, shares) = picture[:, top:bottom, left:right], _within(boxes, frame)
             ignored = ignored | (shares <= LEAST_VISIBLE)
+        elif self.tile is not None:
+            nothing = _target(boxes[:0], labels[:0], ignored[:0])
+            return Sample(index, picture.new_empty(3, 0, 0), nothing, size, picture=picture)
         image = self.resize(seen)
         boxes = boxes * np.tile([image.shape[2] / seen.shape[2], image.shape[1] / seen.shape[1]], 2)
-        target = _target(boxes, catalog.labels[rows], ignored)
-        return Sample(index, image, target, size, picture=None if self.crops is None else picture)
+        return Sample(index, image, _target(boxes, labels, ignored), size, picture=picture if self.tile else None)
+
+
+class ImageCache:
+    """Keeps what comes first until it is full, which suits shuffled epochs as well as any eviction would."""
+
+    def __init__(self, capacity: int, pixel_range: PixelRange | None = None) -> None:
+        self._pixel_range = pixel_range
+        self._room = capacity  # bytes
+        self._images: dict[tuple[Path, int], Tensor] = {}
+
+    def read(self, path: Path, size: Size, *, at_least: Size) -> Tensor:
+        """Exactly `read_image(path, at_least=at_least)`, for an image of `size`. The result must not be changed."""
+        spare = min(_GREATEST_REDUCTION, size[0] // at_least[0], size[1] // at_least[1])
+        key = path, max(1, spare).bit_length()
+        if (image := self._images.get(key)) is None:
+            image = read_image(path, at_least=at_least, pixel_range=self._pixel_range)
+            if image.nbytes <= self._room:
+                self._images[key] = image
+                self._room -= image.nbytes
+        return image
+
+
+class TileCache:
+    """Decodes a picture once an epoch, and keeps only the tiles that the epoch's crops take from it."""
+
+    def __init__(self, catalog: Catalog, crops: Crops, resize: Resize, seed: int) -> None:
+        self._catalog, self._crops, self._resize, self._seed = catalog, crops, resize, seed
+        self._cut: dict[tuple[int, int], list[tuple[Frame, Tensor]]] = {}  # by epoch and picture, oldest first
+
+    def read(self, epoch: int, crop: int) -> tuple[Frame, Tensor]:
+        """A crop's frame and its pixels, reduced if the input is smaller. They must not be changed."""
+        picture = int(self._crops.pictures[crop])
+        if (epoch, picture) not in self._cut:
+            self._cut[epoch, picture] = self._tiles(epoch, picture)
+            # The crops that are shuffled together pass their number by at most one picture's.
+            while sum(counts := [len(tiles) for tiles in self._cut.values()]) - max(counts) > CROPS_SHUFFLED:
+                del self._cut[next(iter(self._cut))]
+        return self._cut[epoch, picture][crop - self._crops.offsets[picture]]
+
+    def _tiles(self, epoch: int, picture: int) -> list[tuple[Frame, Tensor]]:
+        random = np.random.default_rng([self._seed, epoch, picture, 1])
+        frames = [tuple(frame) for frame in self._crops.frames(picture, random).tolist()]
+        decoded = read_picture(self._catalog.path(picture), pixel_range=self._catalog.pixel_range)
+        tiles = {}
+        for frame in dict.fromkeys(frames):
+            pixels = to_rgb_tensor(decoded.crop(frame))
+            is_shrunk = self._resize.size_for(*pixels.shape[1:])[0] < pixels.shape[1]
+            tiles[frame] = self._resize(pixels) if is_shrunk else pixels
+        return [(frame, tiles[frame]) for frame in frames]
 
 
 def _within(boxes: np.ndarray, frame: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

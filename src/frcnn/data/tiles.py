@@ -1,5 +1,6 @@
 """Large pictures as tiles: the grid, and which of its tiles an epoch trains on. A frame is a tile's x1, y1, x2, y2."""
 
+import functools
 import math
 
 import numpy as np
@@ -30,8 +31,8 @@ def tile_count(height: int, width: int, tile: int, overlap: float = OVERLAP) -> 
 def check_tile_count(height: int, width: int, tile: int, overlap: float = OVERLAP) -> None:
     if (count := tile_count(height, width, tile, overlap)) > MOST_TILES:
         raise UserError(
-            f"tiles of {tile} px that overlap by {overlap:g} cut a picture of {width}×{height} into {count:,}, and the "
-            f"limit is {MOST_TILES:,}.\nUse larger tiles or less overlap, or cut the picture into several."
+            f"tiles of {tile} px that overlap by {overlap:g} cut an image of {width}×{height} into {count:,}, and the "
+            f"limit is {MOST_TILES:,}.\nUse larger tiles or less overlap, or cut the image into several."
         )
 
 
@@ -82,3 +83,9 @@ class Crops:
     def _shown(self, starts: np.ndarray, sides: np.ndarray) -> np.ndarray:
         """(boxes, tiles) how far along one axis each tile shows each box."""
         return np.minimum(sides[:, 1:], starts + self.tile) - np.maximum(sides[:, :1], starts)
+
+
+@functools.lru_cache(maxsize=1)
+def training_crops(catalog: Catalog, tile: int) -> Crops:
+    """Drawn up once, for all that derive a run's settings from their number, and for the sampler."""
+    return Crops(catalog, tile)

@@ -179,7 +179,10 @@ def join_ranks(cluster: Cluster) -> "Rendezvous":
 
 
 class Rendezvous:
-    """Every rank makes the same calls, in the same order."""
+    """How the ranks of torchrun or srun agree before they train. Each makes the same calls, in the same order.
+
+    It polls torch's store, where elastic's `synchronize` would block: deaf to Ctrl-C, and silent on who is missing.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster

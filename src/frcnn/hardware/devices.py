@@ -111,7 +111,7 @@ def describe(device: torch.device) -> str:
         gpu = torch.cuda.get_device_properties(device.index)
     except (RuntimeError, AssertionError):  # a broken driver, which is when this is needed most
         return "unknown model"
-    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GB"
+    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
 def has_bfloat16(device: torch.device) -> bool:

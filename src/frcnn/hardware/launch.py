@@ -1,9 +1,11 @@
-"""Runs one process per device on this machine and watches them, so that they end together. Not for Windows.
+"""The signals that stop a run, and a launcher that runs one process per device and ends them together.
 
-Lightning's own launcher reruns the command line (in a sweep, the whole sweep) and answers a failed rank by killing
-the first process. Here each rank gets its work ready-made instead, and this process lives on to report.
+Lightning's launcher reruns the command line (in a sweep, the whole sweep) and answers a failed rank by killing the
+first process. With torch's elastic launcher, the ranks outlive a launcher that is killed, and so its lock on the run's
+folder; and a second Ctrl-C reaches them as SIGTERM, so they do not exit at once.
 """
 
+import io
 import os
 import pickle
 import signal
@@ -18,14 +20,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import cloudpickle
+from lightning.pytorch.loggers import WandbLogger
 
 from frcnn import terminal
 from frcnn.errors import Interrupted, RunError, UserError, first_line
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")  # the last is Windows' Ctrl-Break
-STOP_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP", "SIGBREAK")  # the last is Windows' Ctrl-Break
+STOP_SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 _SECONDS_TO_SAVE = 120  # that the other ranks get once one has stopped for a signal
 _SECONDS_TO_FAIL = 1  # that they get once one has failed, to give their own reasons
 _OTHER_LAUNCHERS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")  # Lightning would obey them
@@ -54,7 +58,7 @@ def _heeded() -> list[signal.Signals]:
 
 
 def launch_ranks(work: Callable[[int], None], count: int) -> None:
-    """Call `work(rank)` in each of `count` new processes."""
+    """Call `work(rank)` in each of `count` new processes. Not for Windows."""
     ranks: list[subprocess.Popen[bytes]] = []
 
     def forward(number: int, _frame: object) -> None:
@@ -80,12 +84,21 @@ def launch_ranks(work: Callable[[int], None], count: int) -> None:
 def _pickled(work: Callable[[int], None]) -> bytes:
     """With the classes that a script or a notebook defines, which a new process could not import."""
     try:
-        return cloudpickle.dumps(work)
+        _Pickler(file := io.BytesIO()).dump(work)
+        return file.getvalue()
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"an object of yours cannot be copied to the other processes: {first_line(error)}.\n"
             "Have it open files and connections in its hooks, name it by _target_, or use trainer.devices=1."
         ) from error
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """Pickled its own way, a W&B logger would open its run here, and wait for the server."""
+        if isinstance(obj, WandbLogger) and obj._experiment is None:
+            return object.__new__, (type(obj),), vars(obj)
+        return super().reducer_override(obj)
 
 
 def _start_rank(rank: int, count: int, port: int, mailbox: Path) -> "subprocess.Popen[bytes]":

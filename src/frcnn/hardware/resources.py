@@ -13,6 +13,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import RunError
 from frcnn.files import write_failure
 from frcnn.hardware.cluster import detect_cluster
+from frcnn.hardware.devices import describe
 from frcnn.ops.machine import usable_cores
 from frcnn.terminal import plural
 
@@ -49,8 +50,7 @@ def _cores(processes: int) -> int:
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
-        return f"GPU {device} ({properties.name}, {properties.total_memory / 2**30:.0f} GB)"
+        return f"GPU {device} ({describe(device)})"
     if device.type == "cpu":
         return f"CPU ({plural(torch.get_num_threads(), 'thread')})"
     return f"GPU {device}"
