@@ -16,6 +16,7 @@ SMALLEST_INPUT_SIDE = 8  # pixels; below this an object is lost in the finest fe
 _NOTABLE_SHARE = 0.05  # of all objects
 _LARGEST_ADVISED = 800  # pixels of an input's short side, past which tiles are cheaper
 _CLASSES_NAMED = 3
+USUAL_DETECTIONS = 100  # an image's cap in the COCO protocol
 
 
 class Scaling(NamedTuple):
@@ -118,6 +119,12 @@ def _named(catalog: Catalog, sides: np.ndarray, limit: float) -> str:
     )
 
 
+def needed_detections(catalog: Catalog) -> int:
+    """A cap with room for the most crowded image twice over: false boxes take places too, and new images hold more."""
+    most = int(np.bincount(catalog.box_images()[~catalog.ignored], minlength=1).max())
+    return USUAL_DETECTIONS * max(1, math.ceil(2 * most / USUAL_DETECTIONS))
+
+
 def cap_misfits(catalog: Catalog, max_detections: int) -> list[Misfit]:
     counts = np.bincount(catalog.box_images()[~catalog.ignored], minlength=1)
     if counts.max() <= max_detections:
@@ -127,4 +134,4 @@ def cap_misfits(catalog: Catalog, max_detections: int) -> list[Misfit]:
         f"model.max_detections={max_detections} ({catalog.path(int(counts.argmax())).name} has {counts.max():,}): "
         "the rest count as missed."
     )
-    return [Misfit(problem, {"model.max_detections": math.ceil(counts.max() * 1.2 / 50) * 50})]
+    return [Misfit(problem, {"model.max_detections": needed_detections(catalog)})]

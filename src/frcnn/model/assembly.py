@@ -110,14 +110,14 @@ def _vit_backbone(settings: Settings, body: bodies.AnyBody, *, load_pretrained: 
             f"model={settings['name']} needs a plain pyramid: model.fpn.channels, no model.fpn.norm, and each of "
             "model.strides once.\nFor other pyramids, use model=resnet18_lite."
         )
-    frozen = FrozenViT(vit["name"], cell=vit["cell"], tuned=tuned)
+    transformer = FrozenViT(vit["name"], cell=vit["cell"], tuned=tuned, trainable_blocks=vit["trainable_blocks"])
     if load_pretrained:
         from frcnn.model.pretrained import load_vit  # here, since it imports timm
 
-        load_vit(frozen, vit["file"])
+        load_vit(transformer, vit["file"])
     channels = settings["fpn"]["channels"]
     return ViTBackbone(
-        vit=frozen, body=body, strides=settings["strides"], width=vit["width"], channels=channels, tuned=tuned
+        vit=transformer, body=body, strides=settings["strides"], width=vit["width"], channels=channels, tuned=tuned
     )
 
 

@@ -95,11 +95,11 @@ class FasterRCNN(nn.Module):
             return self.roi_heads.detections(features, proposals, output_sizes)
 
     def features(self, images: Sequence[Tensor], pieces: Sequence[Sequence[Piece]] = ()) -> Features:
-        """Without `pieces`, a transformer looks at the images themselves. They may be augmented, so none is stored."""
+        """Without `pieces`, or if it learns, a transformer looks at the augmented images, and nothing is stored."""
         canvas = self.preprocess(images)
         if self.vit is None:
             levels = self.backbone(canvas)
-        elif any(pieces):
+        elif any(pieces) and self.vit.is_frozen:
             levels = self.backbone(canvas, pieces)
         else:
             levels = self.backbone(canvas, [[Piece.whole(image)] for image in images], recurring=False)

@@ -55,7 +55,8 @@ class FeatureStore:
     def _path(self, picture: Tensor) -> Path:
         if self._network is None:  # not sooner: a resumed run's weights come late
             self._network = _digest(self._vit)
-        content = hashlib.sha256(self._network + repr((picture.shape, picture.dtype)).encode())
+        precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        content = hashlib.sha256(self._network + repr((picture.shape, picture.dtype, precision)).encode())
         content.update(picture.contiguous().numpy().data)
         return self.folder / f"{content.hexdigest()[:32]}.frcnn-features"
 

@@ -94,7 +94,8 @@ def load_vit(vit: FrozenViT, file: str | None) -> None:
             raise ValueError(f"it also has {extra[0]}")
         if missing := [key for key in own if key not in weights]:
             raise ValueError(f"it lacks {missing[0]}")
-        vit.network.load_state_dict({key: weights[key] for key in own})
+        # Rounded, so that a checkpoint can hold them in half the bytes.
+        vit.network.load_state_dict({key: weights[key].half() for key in own})
     except (RuntimeError, KeyError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} does not hold the weights of {vit.name}: {' '.join(str(error).split())[:300]}\n"

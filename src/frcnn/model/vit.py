@@ -1,4 +1,4 @@
-"""A frozen vision transformer (ViT) that describes each cell of a picture by one token.
+"""A vision transformer (ViT), frozen by default, that describes each cell of an image by one token.
 
 Shapes: h×w cells, T tokens, D the network's width.
 """
@@ -26,41 +26,48 @@ TRANSFORMERS_NETWORKS = {
 }
 _DEPTHS = (0.5, 0.75, 1.0)  # the blocks whose tokens are kept: early ones know where, late ones what
 
-Recall = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+FeatureCache = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
 
 
 class FrozenViT(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, *, cell: int, tuned: bool) -> None:
+    def __init__(self, name: str, *, cell: int, tuned: bool, trainable_blocks: int = 0) -> None:
+        """The last `trainable_blocks` learn."""
         super().__init__()
         self.network = network = _timm_network(name)
-        self.name, self.cell, self.tuned = name, cell, tuned
+        if trainable_blocks > len(network.blocks):
+            raise UserError(
+                f"model.vit.trainable_blocks={trainable_blocks}, but {name} has {len(network.blocks)} blocks.\n"
+                f"Give 0 to {len(network.blocks)}."
+            )
+        self.name, self.cell, self.tuned, self.is_frozen = name, cell, tuned, not trainable_blocks
         self.kept = [math.ceil(share * len(network.blocks)) for share in _DEPTHS]
         self.channels = len(self.kept) * network.embed_dim
         for statistic in ("mean", "std"):
             values = 255 * torch.tensor(network.pretrained_cfg[statistic], device="cpu")
             self.register_buffer(statistic, values[:, None, None], persistent=False)
-        self.recall: Recall | None = None  # spares the work on a picture seen before
+        self.feature_cache: FeatureCache | None = None  # spares a frozen network the work on an image seen before
         self.requires_grad_(False)
+        network.blocks[len(network.blocks) - trainable_blocks :].requires_grad_(True)
 
     def forward(self, picture: Tensor, *, recurring: bool = True) -> Tensor:
-        """(3, H, W) of values 0 to 255 -> (h, w, channels) float16, whose cells cover the picture exactly."""
-        return self.recall(picture, self._tokens) if recurring and self.recall is not None else self._tokens(picture)
+        """(3, H, W) of values 0 to 255 -> (h, w, channels), whose cells cover the image exactly. float16 if frozen."""
+        if recurring and self.is_frozen and self.feature_cache is not None:
+            return self.feature_cache(picture, self._tokens)
+        return self._tokens(picture)
 
-    @torch.no_grad()
     def _tokens(self, picture: Tensor) -> Tensor:
-        # On a CPU, training and validation share stored tokens, so both must compute them alike.
-        with torch.autocast("cpu", enabled=False):
-            height, width = ((side + self.cell - 1) // self.cell for side in picture.shape[1:])
-            x = self._embedded(picture, height, width)
-            kept = {}
-            for depth, block in enumerate(self.network.blocks, 1):
-                x = self._block(block, x)
-                if depth in self.kept:
-                    kept[depth] = self.network.norm(x[self.network.num_prefix_tokens :])
-            return torch.cat([kept[depth] for depth in self.kept], 1).reshape(height, width, -1).half()
+        height, width = ((side + self.cell - 1) // self.cell for side in picture.shape[1:])
+        x = self._embedded(picture, height, width)
+        kept = {}
+        for depth, block in enumerate(self.network.blocks, 1):
+            x = self._block(block, x)
+            if depth in self.kept:
+                kept[depth] = self.network.norm(x[self.network.num_prefix_tokens :])
+        tokens = torch.cat([kept[depth] for depth in self.kept], 1).reshape(height, width, -1)
+        return tokens.half() if self.is_frozen else tokens
 
     def _embedded(self, picture: Tensor, height: int, width: int) -> Tensor:
         """timm's own way antialiases the position embedding, which ONNX cannot."""

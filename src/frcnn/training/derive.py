@@ -1,6 +1,7 @@
 """Input size, tiles, pyramid, anchors and run length from the training labels. The hardware has no say."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,16 @@ from torch import nn
 from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
 from frcnn.config.settings import TrainSettings
-from frcnn.data.object_sizes import Scaling, by_class, cap_misfits, input_sides, object_sides, size_misfits
+from frcnn.data.object_sizes import (
+    USUAL_DETECTIONS,
+    Scaling,
+    by_class,
+    cap_misfits,
+    input_sides,
+    needed_detections,
+    object_sides,
+    size_misfits,
+)
 from frcnn.data.tiles import Crops, check_tile_count, tile_count
 from frcnn.datasets.catalog import Catalog
 from frcnn.model.bodies import OwnBody
@@ -31,7 +41,12 @@ _IMAGES_SEEN, _MOST_EPOCHS = 1300, 40
 _PARTS_OF_THE_NETWORK = ("model.strides", "model.frozen_stages", "model.anchor_sizes", "model.anchor_ratios")
 _INPUT_KEYS = ("model.min_size", "model.max_size", "data.tile")
 SCALE_KEYS = (*_INPUT_KEYS, "model.vit.cell")
-_UNREMARKABLE = (("data.tile", None), ("model.vit.cell", _CELL), ("model.anchor_ratios", _USUAL_RATIOS))
+_UNREMARKABLE = (
+    ("data.tile", None),
+    ("model.vit.cell", _CELL),
+    ("model.anchor_ratios", _USUAL_RATIOS),
+    ("model.max_detections", USUAL_DETECTIONS),
+)
 
 
 def with_derived(
@@ -74,40 +89,36 @@ def derive_settings(settings: TrainSettings, train: Catalog, backbone: nn.Module
     given = settings.updated(derived)
     model = given.model
 
-    def settle(key: str, value: Any) -> Any:
+    def settle(key: str, rule: Callable[[], Any]) -> Any:
         if (own := lookup(given.plain, key)) != "auto":
             return own
-        derived[key] = value
-        return value
+        return derived.setdefault(key, rule())
 
     leaves_size_open = model.plain["min_size"] == model.plain["max_size"] == "auto"
-    tile = settle("data.tile", _needed_tile(train) if leaves_size_open else None)
-    if tile is None:
-        min_size = settle("model.min_size", _short_side(train))
-        max_size = settle("model.max_size", _long_side(train, min_size))
-    else:
+    tile = settle("data.tile", lambda: _needed_tile(train) if leaves_size_open else None)
+    if tile is not None:
         height, width = train.sizes[train.sizes.prod(1).argmax()].tolist()
         check_tile_count(height, width, tile)
-        min_size = settle("model.min_size", _tile_input(train, tile))
-        max_size = settle("model.max_size", min_size)
+    min_size = settle("model.min_size", lambda: _short_side(train) if tile is None else _tile_input(train, tile))
+    max_size = settle("model.max_size", lambda: _long_side(train, min_size) if tile is None else min_size)
     # Enlarging a tile shows the transformer nothing new, and would cost it most.
-    settle("model.vit.cell", min(64, round(_CELL * max(1, min_size / (tile or min_size)))))
+    settle("model.vit.cell", lambda: min(64, round(_CELL * max(1, min_size / (tile or min_size)))))
 
     sides = input_sides(train, Scaling(min_size, max_size, tile))
     small, large = np.quantile(sides, [0.02, 0.98]) if len(sides) else (32, 256)
     small = min(small, by_class(train, sides, 0.5).min()) if len(sides) else small
     is_deep = large > _LARGE_OBJECT if model.anchor_sizes == "auto" else len(model.anchor_sizes) > 3
-    strides = settle("model.strides", [8, 16, 32] if is_deep else [8, 16])
+    strides = settle("model.strides", lambda: [8, 16, 32] if is_deep else [8, 16])
     # The last two stages train, unless the body only adds detail to a transformer's features.
-    settle("model.frozen_stages", _STAGES_TO_STRIDE_8 if model.vit else max(0, round(math.log2(strides[-1])) - 2))
-    settle("model.anchor_sizes", _anchor_sizes(small, large, len(strides) + bool(model.fpn)))
+    settle("model.frozen_stages", lambda: _STAGES_TO_STRIDE_8 if model.vit else max(0, strides[-1].bit_length() - 3))
+    settle("model.anchor_sizes", lambda: _anchor_sizes(small, large, len(strides) + bool(model.fpn)))
     # A state dict does not say which ratios it has.
-    settle("model.anchor_ratios", _USUAL_RATIOS if settings.weights else _anchor_ratios(train))
+    settle("model.anchor_ratios", lambda: _USUAL_RATIOS if settings.weights else _anchor_ratios(train))
+    settle("model.max_detections", lambda: needed_detections(train))
 
     if train.pixel_range and settings.data.pixel_range == "auto":
         derived["data.pixel_range"] = list(train.pixel_range)
-    images = len(train) if tile is None else len(Crops(train, tile))
-    settle("trainer.max_epochs", _epochs(images=images, classes=len(train.classes)))
+    settle("trainer.max_epochs", lambda: _epochs(train, tile))
     return derived
 
 
@@ -152,9 +163,10 @@ def _typical_size(train: Catalog) -> tuple[int, int]:
     return height, width
 
 
-def _epochs(*, images: int, classes: int) -> int:
+def _epochs(train: Catalog, tile: int | None) -> int:
     """More classes take more passes to tell apart, and few images take more to make up enough steps."""
-    for_classes = 5 + min(classes, 15) / 3
+    images = len(train) if tile is None else len(Crops(train, tile))
+    for_classes = 5 + min(len(train.classes), 15) / 3
     return min(round(max(for_classes, _IMAGES_SEEN / images)), _MOST_EPOCHS)
 
 

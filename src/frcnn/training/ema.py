@@ -16,8 +16,11 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def new_average(model: M) -> M:
-    """A frozen transformer is shared: it is most of the memory and of a checkpoint."""
-    shared = {id(module): module for module in model.modules() if isinstance(module, FrozenViT)}
+    """What is frozen of a transformer is shared: it is most of the memory and of a checkpoint."""
+    shared: dict[int, object] = {}
+    for vit in (module for module in model.modules() if isinstance(module, FrozenViT)):
+        frozen = [vit] if vit.is_frozen else [weight for weight in vit.parameters() if not weight.requires_grad]
+        shared |= {id(part): part for part in frozen}
     return copy.deepcopy(model, shared).requires_grad_(False)
 
 

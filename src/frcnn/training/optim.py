@@ -12,6 +12,8 @@ from torch.optim import SGD, AdamW, Optimizer
 from frcnn.config.dotted import Config
 from frcnn.config.settings import Optim
 from frcnn.errors import UserError
+from frcnn.model.heads import PUBLISHED
+from frcnn.model.vit import FrozenViT
 from frcnn.training.muon import Muon
 
 HELD_SHARE = 0.5  # of a run, for which the trapezoid schedule holds the full rate
@@ -30,9 +32,11 @@ def build_optimizer(
 ) -> Optimizer:
     """`added` are named parameters outside the model."""
     members = defaultdict(list)
+    block_rates = _block_rates(model, optim)
     for name, parameter in (*model.named_parameters(), *added):
         if parameter.requires_grad:
             factor = optim.backbone_lr_factor if name.startswith("backbone.body.") else 1.0
+            factor = block_rates[parameter] / optim.lr if parameter in block_rates else factor
             factor *= optim.bias_lr_factor if name.endswith("bias") else 1.0
             decay = optim.weight_decay if parameter.ndim > 1 or optim.decay_biases else 0.0
             members[factor, decay, optim.name == "muon" and _suits_muon(name, parameter)].append((name, parameter))
@@ -58,10 +62,21 @@ def check_arguments(optim: Optim, typed: Config) -> None:
         raise UserError("optim.nesterov needs momentum without dampening.\nSet optim.momentum, and no optim.dampening.")
 
 
+def _block_rates(model: nn.Module, optim: Optim) -> dict[nn.Parameter, float]:
+    """A transformer's last block learns at `vit_lr`, and each one before it more slowly."""
+    return {
+        parameter: optim.vit_lr * optim.vit_layer_decay**below
+        for vit in model.modules()
+        if isinstance(vit, FrozenViT)
+        for below, block in enumerate(reversed(vit.network.blocks))
+        for parameter in block.parameters()
+    }
+
+
 def _suits_muon(name: str, parameter: nn.Parameter) -> bool:
-    """Hidden layers that start from scratch. Pretrained and output layers, and vectors, do better with AdamW."""
+    """Hidden layers of the heads. Published networks, output layers, and vectors, do better with AdamW."""
     layer = name.rpartition(".")[0].rpartition(".")[2]
-    if parameter.ndim < 2 or name.startswith("backbone.body.") or layer in _OUTPUT_LAYERS:
+    if parameter.ndim < 2 or name.startswith(PUBLISHED) or layer in _OUTPUT_LAYERS:
         return False
     return min(len(parameter), parameter[0].numel()) <= _MUON_SIDE
 
