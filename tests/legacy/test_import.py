@@ -23,10 +23,8 @@ def run_import(frcnn_cli, monkeypatch):
     def run(content, *arguments):
         written = {}
         with monkeypatch.context() as patch:
-            patch.setattr("frcnn.legacy.importing.read_tensor_file", lambda file: content)
-            patch.setattr(
-                "frcnn.legacy.importing.write_checkpoint", lambda checkpoint, file: written.update(checkpoint)
-            )
+            patch.setattr("frcnn.model.tensor_file.read_tensor_file", lambda file: content)
+            patch.setattr("frcnn.runs.checkpoint.write_checkpoint", lambda checkpoint, file: written.update(checkpoint))
             return *frcnn_cli("import", "source=old.pth", *arguments), written
 
     return run

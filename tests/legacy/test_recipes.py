@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from frcnn.config.dotted import lookup
-from frcnn.legacy.schedule import PASSES, milestones
+from frcnn.legacy.flags import PASSES, milestones
 
 # From its README: batch size, rate, lr_decay_step, epochs, short side
 PUBLISHED = {

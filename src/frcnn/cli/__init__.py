@@ -62,8 +62,9 @@ def _dispatch(arguments: list[str]) -> None:
         module = importlib.import_module(f"frcnn.commands.{COMMANDS[name].module}")
         if "--help" in rest or "-h" in rest:
             terminal.say(module.HELP.strip())
-        elif hasattr(module, "main"):  # a command that reads its own flags
-            module.main(rest)
+        elif name == "trainval_net":
+            if (overrides := module.train_overrides(rest)) is not None:
+                _dispatch(["train", *overrides])
         else:
             from frcnn.cli.app import run_app
 

@@ -1,8 +1,10 @@
 """frcnn doctor"""
 
+from frcnn import terminal
 from frcnn.config.composing import compose_job
 from frcnn.config.job import Job
 from frcnn.config.settings import Section
+from frcnn.errors import UserError, require_torchvision
 
 HELP = """
 List the versions and devices that frcnn sees, and run a training step on each device.
@@ -18,6 +20,23 @@ Examples:
 
 
 def run(job: Job[Section]) -> None:
-    from frcnn.hardware.doctor import examine
+    from frcnn.hardware import devices
 
-    examine(compose_job("train", {"experiment": "smoke"}).settings.model.plain)
+    terminal.say(devices.describe_installation() + "\n")
+    require_torchvision()
+    model, failed = compose_job("train", {"experiment": "smoke"}).settings.model.plain, []
+    for device in devices.all_devices():
+        fault = devices.operator_fault(device) or devices.step_fault(device, model)
+        verdict = f"FAILS: {fault}" if fault else "a training step and detection work"
+        terminal.say(f"{device} ({devices.describe(device)}): {verdict}")
+        if fault:
+            failed.append(str(device))
+        elif devices.has_bfloat16(device):
+            terminal.say("  It has bfloat16, so trainer.precision=bf16-mixed may train faster.")
+    terminal.say(f"\ntrainer.accelerator=auto chooses {devices.choose_accelerator('auto', 1)[1]}.")
+    if failed:
+        way_on = "" if "cpu" in failed else " Until then, use trainer.accelerator=cpu."
+        raise UserError(
+            f"frcnn cannot train on {', '.join(failed)}.\n"
+            f"Install builds of torch and torchvision that support this hardware (see pytorch.org).{way_on}"
+        )

@@ -1,19 +1,27 @@
-"""Checks what the user asks of the machine against what it has, before any data is read."""
+"""What this machine has, whether it works, and whether it is what the user asks for: all before any data is read."""
 
+import importlib.metadata
 import os
+import platform
 import re
 import shutil
+import sys
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from frcnn import shell, terminal
+from frcnn.config.dotted import Config
 from frcnn.config.settings import Trainer
 from frcnn.errors import UserError, first_line, require_torchvision
+from frcnn.ops.machine import usable_cores
 from frcnn.terminal import plural
 
 _PRECISION_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PACKAGES = ("frcnn", "torch", "torchvision", "lightning", "hydra-core", "timm", "pycocotools", "numpy", "pillow")
+_EXTRAS = ("onnx", "onnxruntime", "av", "mlflow-skinny", "wandb", "hydra-optuna-sweeper", "hydra-submitit-launcher")
 _SEE_DOCTOR = "`frcnn doctor` shows what PyTorch sees."
 
 
@@ -83,6 +91,11 @@ def choose_accelerator(asked: str, devices: Any) -> tuple[str, str | None]:
     return "cuda", f"CUDA, because this machine has {plural(gpu_count(), 'GPU')} ({_gpus()})"
 
 
+def all_devices() -> list[torch.device]:
+    gpus = [torch.device("cuda", index) for index in range(gpu_count())]
+    return [torch.device("cpu"), *gpus, *[torch.device("mps")] * torch.backends.mps.is_available()]
+
+
 def gpu_count() -> int:
     with warnings.catch_warnings(action="ignore"):  # why_no_gpu gives the reason
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -137,6 +150,25 @@ def operator_fault(device: torch.device) -> str | None:
         return first_line(error)
 
 
+def step_fault(device: torch.device, model_settings: Config) -> str | None:
+    """Run a training step and a detection; None if they work."""
+    from frcnn.model.assembly import assemble
+    from frcnn.model.structures import Target
+
+    try:
+        model = assemble(model_settings, 2, load_pretrained=False).to(device)
+        image = torch.randint(256, (3, 64, 64), dtype=torch.uint8, device=device)
+        boxes = torch.tensor([[8.0, 8.0, 40.0, 40.0]], device=device)
+        target = Target(boxes=boxes, labels=torch.tensor([1], device=device), ignore=boxes[:0])
+        torch.stack(list(model.losses([image, image], [target, target]).values())).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=1e-3).step()
+        with torch.no_grad():
+            model.eval().detections([image], [(64, 64)])
+        return None if all(weight.isfinite().all() for weight in model.parameters()) else "the weights became NaN."
+    except Exception as error:  # whatever the driver raises is the finding
+        return first_line(error)
+
+
 def _checked_count(trainer: Trainer, accelerator: str) -> int | list[int]:
     devices = trainer.devices
     asked = shell.override("trainer.devices", devices)
@@ -185,3 +217,22 @@ def _checked_precision(asked: str | int, device: torch.device) -> str:
 
 def _gpus() -> str:
     return "; ".join(dict.fromkeys(describe(torch.device("cuda", index)) for index in range(gpu_count())))
+
+
+def describe_installation() -> str:
+    hip, cuda, shared = torch.version.hip, torch.version.cuda, Path("/dev/shm")
+    memory = f", {terminal.gib(shutil.disk_usage(shared).free)} of shared memory free" if shared.is_dir() else ""
+    return (
+        f"Python {platform.python_version()} on {platform.platform()} ({sys.executable})\n"
+        f"Packages: {', '.join(map(_version, _PACKAGES))}\n"
+        f"Extras: {', '.join(map(_version, _EXTRAS))}\n"
+        f"PyTorch build: {f'ROCm {hip}' if hip else f'CUDA {cuda}' if cuda else 'without CUDA'}\n"
+        f"Machine: {usable_cores()} usable cores{memory}"
+    )
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return f"{package} (not installed)"

@@ -1,14 +1,17 @@
-"""Reads a checkpoint of faster-rcnn.pytorch, and what its tensors say of the model."""
+"""Reads a checkpoint of faster-rcnn.pytorch: what it says of the model, the optimiser and the classes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from frcnn.config.dotted import Config
+from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
 
 _RESNET_BY_LAYER3_BLOCKS = {6: "resnet50", 23: "resnet101", 36: "resnet152"}
@@ -31,6 +34,8 @@ _VGG = {
     "RCNN_top.0.": "roi_heads.box_head.1.",
     "RCNN_top.3.": "roi_heads.box_head.4.",
 }
+OBJECTNESS = "RCNN_rpn.RPN_cls_score."
+_MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,3 +132,108 @@ def _architecture(tensors: Mapping[str, Tensor], file: Path) -> str:
             "Checkpoints of forks with other networks cannot be imported."
         )
     return _RESNET_BY_LAYER3_BLOCKS[blocks]
+
+
+@dataclass(frozen=True)
+class SavedOptimizer:
+    """One nameless group for each trained tensor, in the file's order."""
+
+    groups: list[dict[str, Any]]
+    states: list[dict[str, Any]]  # of each group's one tensor
+
+    @classmethod
+    def of(cls, source: Source) -> "SavedOptimizer | None":
+        """None if the file has none, or one that trainval_net.py did not build."""
+        try:
+            groups = list(source.optimizer["param_groups"])
+            states = [dict(source.optimizer["state"].get(group["params"][0], {})) for group in groups]
+            usable = groups and all(group["lr"] > 0 and group["weight_decay"] >= 0 for group in groups)
+        except (TypeError, LookupError, AttributeError, ValueError):
+            return None
+        return cls(groups, states) if usable else None
+
+    @property
+    def keys(self) -> Config:
+        """Our settings that equal it. Biases, which never decay, may have had twice the rate."""
+        rates = [float(group["lr"]) for group in self.groups]
+        is_adam = "betas" in self.groups[0]
+        return {
+            "optim.name": "adamw" if is_adam else "sgd",
+            "optim.lr": float(f"{min(rates):.12g}"),
+            "optim.bias_lr_factor": round(max(rates) / min(rates), 6),
+            "optim.weight_decay": max(float(group["weight_decay"]) for group in self.groups),
+            **({} if is_adam else {"optim.momentum": float(self.groups[0].get("momentum", 0.9))}),
+        }
+
+    def state_for(self, source: Source, trained: list[str]) -> dict[str, dict[str, Tensor]] | None:
+        """The state of each of the `trained` tensors under our name; None if the groups are not these, in order."""
+        if len(trained) != len(self.states):
+            return None
+        ours = {}
+        for name, state in zip(trained, self.states, strict=True):
+            moments = {key: state[key] for key in _MOMENTS if isinstance(state.get(key), Tensor)}
+            if any(moment.shape != source.tensors[name].shape for moment in moments.values()):
+                return None
+            if name.startswith(OBJECTNESS):
+                # Adam's moments describe the gradient, and that of our one logit is that of their object score.
+                moments = {
+                    key: one_logit(moment) if key == "momentum_buffer" else moment.chunk(2)[1].clone()
+                    for key, moment in moments.items()
+                }
+            if moments:
+                step = {"step": torch.tensor(float(state["step"]))} if "step" in state else {}
+                ours[source.our_name(name)] = moments | step
+        return ours
+
+
+def one_logit(scores: Tensor) -> Tensor:
+    """A softmax over background and object is the sigmoid of their difference."""
+    background, foreground = scores.chunk(2)
+    return foreground - background
+
+
+class Classes(NamedTuple):
+    names: Sequence[str]
+    ids: Sequence[int | str]
+    origin: str
+
+
+_VOC_NAMES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable", "dog"),
+    *("horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+_COCO_NAMES = dict(enumerate(FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]))
+_COCO_NAMES = {number: name for number, name in _COCO_NAMES.items() if number and name != "N/A"}
+_BY_COUNT = {
+    20: Classes(_VOC_NAMES, range(1, 21), "PASCAL VOC's"),
+    80: Classes(list(_COCO_NAMES.values()), list(_COCO_NAMES), "COCO's"),
+}
+_ASK_FOR_LIST = "List them in the order of the old dataset class, as in 'classes=[cat,dog]' or classes=FILE.txt"
+
+
+def choose_classes(source: Source, *, listed: Sequence[str] | None, data: Catalog | None) -> Classes:
+    """The file holds only their number. Names come from a list, else from the data, else from VOC or COCO."""
+    count, usual = source.num_classes, _BY_COUNT.get(source.num_classes)
+    if listed is not None:
+        names = listed[1:] if len(listed) == count + 1 and "background" in listed[0].lower() else listed
+        if len(names) != count or len(set(names)) != count:
+            raise UserError(
+                f"{source.file} has {count} classes besides the background, but {len(set(names))} different "
+                f"names are given.\n{_ASK_FOR_LIST}."
+            )
+        ids = dict(zip(data.classes, data.class_ids, strict=True)) if data else {}
+        known = all(name in ids for name in names)
+        return Classes(names, [ids[name] for name in names] if known else range(1, count + 1), "as listed")
+    if data is not None and len(data.classes) == count:
+        if usual is None or set(data.classes) != set(usual.names):
+            return Classes(data.classes, data.class_ids, "from the data; if the old order differs, give classes=[...]")
+    elif data is not None and (usual is None or not set(data.classes) <= set(usual.names)):
+        raise UserError(
+            f"{source.file} has {count} classes, but the data has {len(data.classes)}.\n{_ASK_FOR_LIST}, or give the "
+            "data that it was trained on. To fine-tune on other data, import without it and use weights=FILE.ckpt."
+        )
+    if usual is None:
+        raise UserError(
+            f"{source.file} has {count} classes and does not name them.\n{_ASK_FOR_LIST}, or give data.root=DIR."
+        )
+    return usual

@@ -13,7 +13,7 @@ from frcnn.config.job import Job
 from frcnn.config.keys import flatten
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
-from frcnn.legacy.importing import imported_checkpoint
+from frcnn.legacy.convert import imported_checkpoint
 from frcnn.legacy.source import is_source, parse_source
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, write_checkpoint

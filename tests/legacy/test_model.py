@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
-from frcnn.legacy.parts import FloatResize, GridPooler, InclusiveCoder
+from frcnn.legacy.model import FloatResize, GridPooler, InclusiveCoder
 from frcnn.model.structures import Features
 
 
