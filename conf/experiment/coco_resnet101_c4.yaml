@@ -10,6 +10,7 @@ defaults:
 data:
   batch_size: 16
 model:
+  max_detections: 100
   min_size: 800
   max_size: 1200
   anchor_sizes: [[64, 128, 256, 512]]

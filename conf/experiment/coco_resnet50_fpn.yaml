@@ -7,6 +7,7 @@ defaults:
   - override /optim: sgd
 
 model:
+  max_detections: 100
   backbone: resnet50.tv_in1k
 data:
   batch_size: 16

@@ -9,6 +9,7 @@ model:
   frozen_stages: 0
   min_size: 64
   max_size: 96
+  max_detections: 100
   strides: [8]
   anchor_sizes: [[16], [32]]
   anchor_ratios: [0.5, 1.0, 2.0]

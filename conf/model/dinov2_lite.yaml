@@ -7,6 +7,7 @@ vit:
   cell: auto
   width: 256
   detail_stride: 8
+  trainable_blocks: 0
 refine: false
 test_flip: false
 score_floor: 0.03

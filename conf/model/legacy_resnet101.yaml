@@ -6,3 +6,4 @@ branch: pytorch-1.0
 pretrained: data/pretrained_model/resnet101_caffe.pth
 max_size: 10000
 score_floor: 0.0
+max_detections: 100

@@ -17,7 +17,7 @@ refine: false
 test_flip: false
 score_floor: 0.05
 nms_iou: 0.5
-max_detections: 100
+max_detections: auto
 
 fpn:
   channels: 256

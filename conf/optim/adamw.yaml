@@ -1,6 +1,8 @@
 name: adamw
 lr: 1.0e-3
 backbone_lr_factor: 0.5
+vit_lr: 1.0e-5
+vit_layer_decay: 0.8
 weight_decay: 0.05
 bias_lr_factor: 1.0
 decay_biases: false

@@ -2,6 +2,8 @@ name: sgd
 lr: 0.005
 momentum: 0.9
 backbone_lr_factor: 1.0
+vit_lr: 1.0e-5
+vit_layer_decay: 0.8
 weight_decay: 5.0e-4
 bias_lr_factor: 1.0
 decay_biases: true

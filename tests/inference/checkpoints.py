@@ -18,6 +18,7 @@ def untrained(folder, preset, *overrides):
         "model.pretrained=false",
         "model.min_size=64",
         "model.max_size=96",
+        "model.max_detections=100",
         "model.rpn.test_proposals=8",
     ]
     with initialize_config_dir(str(CONF), version_base="1.3"):

@@ -13,7 +13,7 @@ from frcnn.model.structures import Target
 def settings():
     def compose_settings(*overrides):
         with initialize_config_dir(str(Path(__file__).parents[2] / "conf"), version_base=None):
-            return OmegaConf.to_container(compose("train", list(overrides)).model)
+            return OmegaConf.to_container(compose("train", ["model.max_detections=100", *overrides]).model)
 
     return compose_settings
 

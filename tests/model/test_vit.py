@@ -15,7 +15,7 @@ def trained_like(name, **options):
     torch.manual_seed(0)
     network = timm.create_model(name, **options).eval()
     for parameter in network.parameters():
-        parameter.data.add_(0.05 * torch.randn_like(parameter))
+        parameter.data = (parameter + 0.05 * torch.randn_like(parameter)).half().float()
     return network
 
 

@@ -62,10 +62,11 @@ def test_more_classes_get_more_epochs(labelled, classes, epochs):
     assert derive_settings(settings_of(), many)["trainer.max_epochs"] == epochs
 
 
-def test_the_fpn_presets_derive_no_model_setting(labelled):
+def test_the_fpn_presets_derive_nothing_of_their_network(labelled):
     assert derive_settings(settings_of("model=resnet50_fpn"), labelled(50)).keys() == {
         "trainer.max_epochs",
         "data.tile",
+        "model.max_detections",
     }
 
 
@@ -131,3 +132,9 @@ def test_small_images_are_enlarged_only_for_small_objects(labelled, side, min_si
     catalog = labelled(side)
     small = dataclasses.replace(catalog, sizes=catalog.sizes // 5)
     assert derive_settings(settings_of(), small)["model.min_size"] == min_size
+
+
+@pytest.mark.parametrize(("objects", "cap"), [(3, 100), (50, 100), (51, 200), (340, 700)])
+def test_the_cap_on_detections_has_room_for_the_most_crowded_image(objects, cap):
+    catalog = test_tiles.labelled([[(0, 0, 0, 60, 60)] * count for count in (2, objects)], (480, 640))
+    assert derive_settings(settings_of(), catalog)["model.max_detections"] == cap

@@ -155,6 +155,7 @@ class ViT(Section):
     cell: int = key(whole(4, 64) | AUTO)
     width: int = key(whole(4))
     detail_stride: int = key(COUNT)
+    trainable_blocks: int = key(whole(0))
 
 
 class FPN(Section):
@@ -207,6 +208,7 @@ class Detection(Section):
 
 
 class Model(Detection):
+    max_detections: int = key(COUNT | AUTO)
     name: str = key(TEXT)
     backbone: str | Config = key(TEXT | CODE)
     pretrained: bool | str = key(FLAG | PATH)
@@ -231,6 +233,8 @@ class Optim(Section):
     name: str = key(one_of("sgd", "adamw", "muon"), Kind.FIXED)
     lr: float = key(POSITIVE)
     backbone_lr_factor: float = key(number(0))
+    vit_lr: float = key(POSITIVE)
+    vit_layer_decay: float = key(FRACTION)
     bias_lr_factor: float = key(number(0))
     weight_decay: float = key(number(0))
     decay_biases: bool = key(FLAG)

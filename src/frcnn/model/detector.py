@@ -15,6 +15,8 @@ from frcnn.model.vit import FrozenViT
 from frcnn.model.vit_backbone import ViTBackbone
 from frcnn.ops.rows import FeatureTable
 
+PUBLISHED = ("backbone.vit.", "backbone.body.")  # the networks that others have trained; the rest are the heads
+
 
 class Preprocess(nn.Module):
     """Normalises (3, h, w) images of values 0 to 255 and pads them onto one canvas."""

@@ -22,6 +22,9 @@ ADDED_KEYS: Config = {
     "model.roi.context": 1.0,
     "model.roi.jittered_objects": 0,
     "model.vit": None,
+    "model.vit.trainable_blocks": 0,
+    "optim.vit_lr": 1e-5,
+    "optim.vit_layer_decay": 0.8,
     "trainer.budget": None,
     "data.tile": None,
     "data.voc_origin": 1,
@@ -41,7 +44,9 @@ def upgraded(facts: Config) -> Config:
 
 
 def with_added_keys(config: Config) -> Config:
-    return updated(config, {key: value for key, value in ADDED_KEYS.items() if _lacks(config, key)})
+    for key, value in ADDED_KEYS.items():
+        config = updated(config, {key: value}) if _lacks(config, key) else config
+    return config
 
 
 def _lacks(config: Config, key: str) -> bool:

@@ -12,7 +12,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from frcnn.config.dotted import Config
 from frcnn.config.settings import Optim
 from frcnn.errors import UserError
-from frcnn.model.heads import PUBLISHED
+from frcnn.model.detector import PUBLISHED
 from frcnn.model.vit import FrozenViT
 from frcnn.training.muon import Muon
 
