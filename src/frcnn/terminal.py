@@ -59,6 +59,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("x", "s")) else "s")
 
 
+def first_few(names: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
 def gib(size: float) -> str:
     """Bytes of memory or disk."""
     return f"{size / 2**30:.1f} GiB"

@@ -1,5 +1,4 @@
 import json
-import struct
 import sys
 from fractions import Fraction
 
@@ -8,10 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from frcnn import Detector
+from frcnn import Detector, terminal
+from frcnn.data import tiles
 from frcnn.datasets.dataset import open_dataset
-from frcnn.inference import video
+from frcnn.inference import live, video
 from frcnn.runs.checkpoint import read_checkpoint
+from tests.inference.videos import damage, set_display_matrix, write_video
 
 
 @pytest.fixture
@@ -174,38 +175,77 @@ def test_a_video_that_was_cut_short_is_named_and_its_frames_are_kept(predict, tm
     assert 0 < len(lines(tmp_path / "out")) < 12
 
 
-def test_a_video_whose_tags_are_not_utf8_is_read(tmp_path):
-    write_clip(tmp_path / "clip.avi", frames=2)
-    content = (tmp_path / "clip.avi").read_bytes()
-    assert b"Lavf" in content  # the tag that names the muxer
-    (tmp_path / "clip.avi").write_bytes(content.replace(b"Lavf", "café".encode("cp1252")))
-    assert len(list(video.VideoReader(tmp_path / "clip.avi").frames())) == 2
+def test_the_drawn_video_keeps_the_shape_of_its_pixels(predict, tmp_path):
+    write_video(tmp_path / "wide.mp4", range(2), pixel_aspect=Fraction(2))
+    write_video(tmp_path / "turned.mp4", range(2), pixel_aspect=Fraction(2))
+    set_display_matrix(tmp_path / "turned.mp4", (0, 1, -1, 0))
+    assert predict("source=*.mp4").status == 0
+    for name, aspect in (("wide.mp4", 2), ("turned.mp4", Fraction(1, 2))):
+        with av.open(str(tmp_path / "out" / "drawn" / name)) as container:
+            assert container.streams.video[0].sample_aspect_ratio == aspect
 
 
-def test_a_phones_turned_video_is_read_upright(tmp_path):
-    write_clip(tmp_path / "phone.mp4", size=(80, 60), frames=1)
-    # The track header's matrix is set by hand, which older versions of PyAV cannot do.
-    upright, turned = (
-        struct.pack(">9i", *(65536 * each for each in (a, b, 0, c, d, 0, 0, 0, 16384)))
-        for a, b, c, d in [(1, 0, 0, 1), (0, 1, -1, 0)]
+def test_a_damaged_frame_is_a_warning_and_costs_no_other(predict, tmp_path):
+    write_video(tmp_path / "clip.mp4", range(12))
+    damage(tmp_path / "clip.mp4", [11])
+    status, output = predict("source=clip.mp4", "draw=false")
+    assert status == 0
+    assert "clip.mp4 has 1 frame missing" in output
+    assert len(lines(tmp_path / "out")) == 11
+
+
+def test_an_image_past_a_limit_costs_no_other(predict, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "MOST_TILES", 10)
+    write_photo(tmp_path / "in" / "c.jpg")
+    Image.new("RGB", (2000, 64)).save(tmp_path / "in" / "a.png")
+    Image.new("1", (14_000, 14_000)).save(tmp_path / "in" / "b.png")
+    status, output = predict("source=in", "tile=64", "batch_size=2")
+    assert status == 2
+    assert "Cannot search in/a.png: tiles of 64 px" in output
+    assert "2 of 3 inputs could not be read: in/a.png, in/b.png" in output
+    assert [line["source"] for line in lines(tmp_path / "out")] == ["in/c.jpg"]
+
+
+def test_files_and_pages_that_are_left_out_are_named(predict, tmp_path):
+    write_photo(tmp_path / "in" / "a.tif", save_all=True, append_images=[Image.new("RGB", (9, 9))] * 2)
+    write_photo(tmp_path / "in" / ".cache" / "b.jpg")
+    (tmp_path / "in" / "c.raw").touch()
+    status, output = predict("source=in")
+    assert status == 0
+    assert "Left out 2 files, hidden or not named as an image or video: in/.cache, in/c.raw" in output
+    assert "in/a.tif has 3 pages" in output
+
+
+def test_images_that_reach_the_cap_are_counted_and_named(predict, photos):
+    output = predict("source=photos", "model.max_detections=2", "draw=false").output
+    assert output.count("reaches the model's cap of 2 detections") == 1
+    assert "6 images or frames reached the cap of detections, in photos/" in output
+    assert "cap" not in predict("source=photos/a_x.jpg", "model.max_detections=2", "threshold=1").output
+
+
+def test_the_progress_counts_the_frames_of_all_videos_from_the_start(predict, tmp_path, monkeypatch):
+    write_video(tmp_path / "a.mp4", range(-4, 4))  # an edit list hides the first four
+    write_photo(tmp_path / "b.jpg")
+    write_video(tmp_path / "c.mkv", range(6))
+    write_video(tmp_path / "d.ts", range(4))
+    totals = []
+    monkeypatch.setattr(
+        terminal.Bar, "advance", lambda bar: (totals.append(bar.total), setattr(bar, "done", len(totals)))
     )
-    before, header, after = (tmp_path / "phone.mp4").read_bytes().rpartition(b"tkhd")
-    (tmp_path / "phone.mp4").write_bytes(before + header + after.replace(upright, turned, 1))
-    (frame,) = video.VideoReader(tmp_path / "phone.mp4").frames()
-    assert frame.picture.size == (60, 80)
-    assert np.asarray(frame.picture)[:15, -15:].min() > 200  # a quarter turn clockwise: top left goes top right
+    assert predict("source=.", "every_n_frames=2", "draw=false").status == 0
+    assert totals == [8] * 8
 
 
 def test_a_camera_runs_until_ctrl_c_and_leaves_a_playable_video(predict, tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "camera_device", lambda index: ("testsrc=size=80x60:rate=50,realtime", "lavfi"))
-    detect, calls = Detector.__call__, iter(range(3))
+    monkeypatch.setattr(live, "camera_device", lambda index: ("testsrc=size=80x60:rate=50,realtime", "lavfi"))
+    detect, calls = Detector.predict_batch, iter(range(3))
 
-    def interrupted(detector, images, **options):
-        if images and next(calls, None) is None:
+    def interrupted(*arguments):
+        if next(calls, None) is None:
             raise KeyboardInterrupt
-        return detect(detector, images, **options)
+        return detect(*arguments)
 
-    monkeypatch.setattr(Detector, "__call__", interrupted)
+    monkeypatch.setattr(Detector, "predict_batch", interrupted)
     assert predict("source=0").status == 130
     written = lines(tmp_path / "out")
     assert [line["source"] for line in written] == ["0"] * 3
@@ -215,7 +255,7 @@ def test_a_camera_runs_until_ctrl_c_and_leaves_a_playable_video(predict, tmp_pat
 
 
 def test_a_missing_camera_is_named(predict, tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "camera_device", lambda index: (str(tmp_path / "video3"), "v4l2"))
+    monkeypatch.setattr(live, "camera_device", lambda index: (str(tmp_path / "video3"), "v4l2"))
     status, output = predict("source=3")
     assert status == 2
     assert "Cannot read camera 3" in output

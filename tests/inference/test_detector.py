@@ -66,6 +66,15 @@ def test_features_come_on_request_and_follow_the_threshold(detector):
     assert detector(PIXELS, threshold=1, features=True).boxes.shape == (0, 4)
 
 
+@pytest.mark.parametrize("tile", [0, 64])
+def test_reaching_the_cap_is_marked_and_said_once(checkpoint, capsys, tile):
+    detector = frcnn.Detector.load(checkpoint, max_detections=4)
+    assert not detector(PIXELS, threshold=1, tile=tile).capped
+    assert not capsys.readouterr().out
+    assert [detector(PIXELS, threshold=0, tile=tile).capped for _ in range(2)] == [True, True]
+    assert capsys.readouterr().out.count("reaches the model's cap of 4 detections") == 1
+
+
 def test_tiles_lift_the_cap_for_the_whole_picture(checkpoint):
     detector = frcnn.Detector.load(checkpoint, max_detections=4)
     tiled = detector(PIXELS, threshold=0, tile=48, features=True)

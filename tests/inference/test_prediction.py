@@ -58,13 +58,13 @@ def test_it_draws_itself_also_in_a_notebook(found):
 
 def test_collected_predictions_let_go_of_old_pictures(detector, monkeypatch):
     monkeypatch.setattr(prediction, "_KEPT_BYTES", 2 * PIXELS.size)
-    monkeypatch.setattr(prediction.KeptPicture, "_in_use", type(prediction.KeptPicture._in_use)())
+    monkeypatch.setattr(prediction.KeptImage, "_in_use", type(prediction.KeptImage._in_use)())
     best = detector(PIXELS)
     for _ in range(3):
         detector(PIXELS)
     expected = best.draw()
     later = detector([PIXELS] * 2)
-    with pytest.raises(frcnn.UserError, match=r"draw\(picture\)"):
+    with pytest.raises(frcnn.UserError, match=r"draw\(image\)"):
         best.draw()
     assert best.draw(PIXELS) == later[0].draw() == expected
     assert best._repr_png_() is None
@@ -105,7 +105,7 @@ def test_a_stream_gives_every_picture_and_frame_and_then_names_what_it_skipped(d
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({"threshold": 2}, "threshold"), ({"classes": ["?"]}, "lacks"), ({"track": True}, "only pictures")],
+    [({"threshold": 2}, "threshold"), ({"classes": ["?"]}, "lacks"), ({"track": True}, "only images")],
 )
 def test_a_stream_refuses_before_it_starts(detector, tmp_path, options, expected):
     write_photo(tmp_path / "a.jpg")

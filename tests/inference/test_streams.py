@@ -1,3 +1,4 @@
+import itertools
 import threading
 import time
 
@@ -5,10 +6,13 @@ import av
 import pytest
 
 from frcnn import Detector, UserError
+from frcnn.addresses import Address
 from frcnn.inference import live, video
-from frcnn.inference.threads import read_ahead, write_behind
+from frcnn.inference.outputs import write_behind
+from frcnn.inference.streaming import read_ahead
 from tests.commands.test_predict import contents, lines, write_clip, write_photo
 from tests.inference.servers import PASSWORD, Camera
+from tests.inference.videos import write_video
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +90,58 @@ def test_a_file_on_a_server_is_read_frame_by_frame_and_one_cut_short_is_named(de
         assert [each.frame for each in found] == [*range(12), 0]
         with pytest.raises(UserError, match=r"cut\.mkv"):
             list(detector.stream(camera.address("http", "cut.mkv"), retries=0))
+
+
+def test_addresses_that_differ_only_in_their_secrets_are_tracked_apart(detector, tmp_path):
+    write_clip(tmp_path / "a.mkv", frames=2)
+    files = dict.fromkeys(["a.mkv?door=s3cr1", "a.mkv?door=s3cr2"], (tmp_path / "a.mkv").read_bytes())
+    with Camera(files=files) as camera:
+        found = list(detector.stream([camera.address("http", name) for name in files], threshold=0, track=True))
+    assert [each.source.partition("?")[2] for each in found] == ["door=***"] * 2 + ["door=*** (2)"] * 2
+    assert max(found[1].ids) < min(found[2].ids)
+
+
+class Broadcast(dict):
+    """The files of a live HLS stream of three segments. Each reading of its playlist shows one more."""
+
+    def __init__(self, folder):
+        for number in range(3):
+            write_video(folder / "part.ts", range(10 * number, 10 * number + 10), rate=50)
+            self[f"{number}.ts"] = (folder / "part.ts").read_bytes()
+        self._readings = itertools.count(1)
+
+    def get(self, name):
+        if name != "live.m3u8":
+            return super().get(name)
+        count = next(self._readings)
+        segments = "".join(f"#EXTINF:0.2,\n{number}.ts\n" for number in range(min(count, 3)))
+        start = "#EXTM3U\n#EXT-X-VERSION:3\n#EXT-X-TARGETDURATION:1\n#EXT-X-MEDIA-SEQUENCE:0\n"
+        return (start + segments + "#EXT-X-ENDLIST\n" * (count >= 3)).encode()
+
+
+def test_hls_loses_no_frame_to_a_reader_that_keeps_up_and_ends_with_its_broadcast(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(live, "_WARM_UP", 20)  # for a busy machine
+    with Camera(files=Broadcast(tmp_path)) as camera:
+        connection, frames = video.VideoReader(Address(camera.address("http", "live.m3u8"))), []
+        assert connection.is_live
+        for frame in live.LiveReader(connection, every=1, retries=0).frames():
+            frames.append(frame)
+            time.sleep(0.005)
+    assert [frame.number for frame in frames] == list(range(30))
+    assert [frame.seconds for frame in frames] == pytest.approx([number / 50 for number in range(30)])
+    assert not capsys.readouterr().out
+
+
+def test_hls_does_not_wait_for_a_slow_reader_and_counts_what_it_drops(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(live, "_WARM_UP", 0)
+    with Camera(files=Broadcast(tmp_path)) as camera:
+        connection = video.VideoReader(Address(camera.address("http", "live.m3u8")))
+        frames = live.LiveReader(connection, every=1, retries=0).frames()
+        next(frames)
+        while any(thread.name.endswith("(_read)") for thread in threading.enumerate()):
+            time.sleep(0.01)
+        assert [frame.number for frame in frames] == [29]
+    assert "Dropped 28 of 30 frames" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

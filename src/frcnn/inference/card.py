@@ -42,7 +42,7 @@ class Card(NamedTuple):
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "Card":
-        metadata = {**dict.fromkeys(cls._field_defaults, "null"), **metadata}  # version 0.1.0 wrote none of those
+        metadata = {**dict.fromkeys(cls._field_defaults, "null"), **metadata}  # an older export lacks those
         classes, class_ids, *settings = (json.loads(metadata[field]) for field in cls._fields)
         card = cls(tuple(classes), tuple(class_ids), *settings)
         return card._replace(pixel_range=_as_range(card.pixel_range))
@@ -50,6 +50,12 @@ class Card(NamedTuple):
     def chosen_threshold(self, asked: AskedThreshold) -> Threshold:
         """A number, or a mapping that has every class."""
         return chosen_threshold(asked, self.classes, default=self.threshold, per_class=self.class_thresholds)
+
+    def cap_warning(self, image: str) -> str:
+        return (
+            f"{image} reaches the model's cap of {self.max_detections:,} detections, so objects may be missing. "
+            f"Raise it with model.max_detections={3 * self.max_detections} (in Detector.load, max_detections=)."
+        )
 
     def metadata(self) -> dict[str, str]:
         """Each field as JSON text."""

@@ -1,10 +1,10 @@
-"""The Python API: load a trained model and call it on pictures.
+"""The Python API: load a trained model and call it on images.
 
 What only a checkpoint or tiles need is imported where it is used, so that an .onnx file starts without Hydra and
 torchvision.
 """
 
-import functools
+import math
 import os
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch import Tensor, nn
 
+from frcnn import terminal
 from frcnn.data.tiles import OVERLAP, SMALLEST_TILE
 from frcnn.errors import UserError
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, by_label
 from frcnn.inference.card import Card
-from frcnn.inference.inputs import ImageLike, to_pixels
 from frcnn.inference.live import RETRIES
 from frcnn.inference.onnx_model import OnnxModel, is_onnx
-from frcnn.inference.prediction import KeptPicture, Prediction, known_classes
-from frcnn.inference.sources import find_sources
+from frcnn.inference.prediction import KeptImage, Prediction, Query, known_classes
+from frcnn.inference.sources import ImageLike, Source, find_sources, to_pixels
 from frcnn.inference.streaming import Stream
 from frcnn.model.structures import Detections
 
@@ -48,7 +48,8 @@ class Detector:
         self._model = model
         self.card = card
         on_gpu = isinstance(model, nn.Module) and next(model.parameters()).is_cuda
-        self.batch_size = _GPU_BATCH if on_gpu else 1  # pictures of a list or a stream in one pass
+        self.batch_size = _GPU_BATCH if on_gpu else 1  # images of a list or a stream in one pass
+        self._has_warned = False  # of the cap
 
     @classmethod
     def load(
@@ -146,41 +147,29 @@ class Detector:
         tile: int | None = None,
         tile_overlap: float | None = None,
     ) -> Prediction | list[Prediction]:
-        """Detect in one picture, or in each of a list.
+        """Detect in one image, or in each of a list.
 
-        A picture is a path, a file's bytes, a PIL image, or an RGB array or tensor: uint8, or float from 0 to 1.
+        An image is a path, a file's bytes, a PIL image, or an RGB array or tensor: uint8, or float from 0 to 1.
         `threshold` defaults to the model's own; 0 gives all that `frcnn eval` scores. It may also be a mapping by class
         name, or "per_class" for each class's best in validation. `classes` keeps only those named. `tile` searches a
-        large picture in squares of that many pixels. It defaults to the tiles that the model was trained on, if any; 0
-        looks at the picture whole.
+        large image in squares of that many pixels. It defaults to the tiles that the model was trained on, if any; 0
+        looks at the image whole.
         """
-        least_scores = torch.from_numpy(by_label(self.card.chosen_threshold(threshold), self.classes))
-        if features and isinstance(self._model, OnnxModel):
-            raise UserError("an .onnx file gives no feature vectors.\nLoad the checkpoint that it was exported from.")
-
-        wanted = None if classes is None else known_classes(classes, self.classes)
-
-        def prediction(image: ImageLike, pixels: Tensor, found: Detections) -> Prediction:
-            kept = found.scores.double() >= least_scores[found.labels]
-            boxes, scores, labels, vectors = (field[kept] for field in found)
-            every = Prediction(
-                boxes=boxes,
-                scores=scores,
-                labels=labels,
-                names=[self.classes[label] for label in labels.tolist()],
-                features=vectors if features else None,
-                source=os.fspath(image) if isinstance(image, str | os.PathLike) else None,
-                classes=self.classes,
-                _picture=KeptPicture(pixels),
-            )
-            return every if wanted is None else every.filter(classes=wanted)
-
+        query = self.query(
+            threshold=threshold, classes=classes, features=features, tile=tile, tile_overlap=tile_overlap
+        )
         listed = images if isinstance(images, list | tuple) else [images]
         predictions: list[Prediction] = []
         for start in range(0, len(listed), self.batch_size):
-            batch = listed[start : start + self.batch_size]
-            pixels = [to_pixels(image, self.card.pixel_range) for image in batch]
-            predictions += map(prediction, batch, pixels, self._batch(pixels, tile, tile_overlap))
+            predictions += self.predict_batch(listed[start : start + self.batch_size], query)
+        if (
+            not self._has_warned
+            and (capped := next((found for found in predictions if found.capped), None)) is not None
+        ):
+            terminal.warn(
+                f"{self.card.cap_warning(capped.source or 'an image')} Prediction.capped marks each such image."
+            )
+            self._has_warned = True
         return predictions if listed is images else predictions[0]
 
     def stream(
@@ -192,7 +181,7 @@ class Detector:
         retries: int = RETRIES,
         **options: Any,
     ) -> Generator[Prediction, None, None]:
-        """A prediction for each picture or frame of whatever `frcnn predict` takes. `options` are those of a call.
+        """A prediction for each image or frame of whatever `frcnn predict` takes. `options` are those of a call.
 
         >>> for found in detector.stream("clip.mp4", track=True, classes=["bus"]):
         ...     print(found.time, found.ids)
@@ -204,35 +193,85 @@ class Detector:
             kind = type(odd[0]).__name__
             raise TypeError(f"a source is a path, an address or a camera's index; call the detector on a {kind}")
         sources = find_sources([os.path.expanduser(str(place)) for place in places])  # noqa: PTH111 (Path breaks a //)
-        return Stream(
-            sources,
-            functools.partial[Any](self, **options),
-            batch_size=self.batch_size,
-            every_n_frames=every_n_frames,
-            retries=retries,
-            track=track,
-            pixel_range=self.card.pixel_range,
+        query = self.query(**options)
+        return self.open_stream(
+            sources, query, track=track, every_n_frames=every_n_frames, retries=retries
         ).predictions()
 
-    @torch.no_grad()
-    def _batch(self, pixels: list[Tensor], tile: int | None, tile_overlap: float | None) -> list[Detections]:
-        if len(pixels) == 1 or (self.card.tile if tile is None else tile):
-            return [self.detections(each, tile=tile, tile_overlap=tile_overlap) for each in pixels]
-        return self._model.batch(pixels)
+    def open_stream(self, sources: Sequence[Source], query: Query, **options: Any) -> Stream:
+        return Stream(sources, self.predict_batch, query, self.card, batch_size=self.batch_size, **options)
 
-    @torch.no_grad()
-    def detections(self, pixels: Tensor, *, tile: int | None = None, tile_overlap: float | None = None) -> Detections:
-        """Everything down to the score floor, for (3, H, W) uint8 pixels."""
+    def query(
+        self,
+        *,
+        threshold: AskedThreshold = None,
+        classes: Classes = None,
+        features: bool = False,
+        tile: int | None = None,
+        tile_overlap: float | None = None,
+    ) -> Query:
+        """Check the options of a call, and fill in the model's own."""
+        thresholds = torch.from_numpy(by_label(self.card.chosen_threshold(threshold), self.classes)).double()
+        if classes is not None:
+            wanted = known_classes(classes, self.classes)
+            thresholds[[name not in wanted for name in self.classes]] = torch.inf
+        if features and isinstance(self._model, OnnxModel):
+            raise UserError("an .onnx file gives no feature vectors.\nLoad the checkpoint that it was exported from.")
         if tile_overlap is None:
             tile_overlap = OVERLAP if tile is None else _OVERLAP_OF_OTHER_TILES
         tile = self.card.tile if tile is None else tile
-        if not tile:
-            return self._model(pixels)
-        if tile < SMALLEST_TILE or not 0 <= tile_overlap < 1:
+        if tile and (tile < SMALLEST_TILE or not 0 <= tile_overlap < 1):
             raise UserError(f"tile must be {SMALLEST_TILE} pixels or more, and tile_overlap from 0 to below 1.")
+        return Query(thresholds, tile, tile_overlap, features)
+
+    def predict_batch(self, images: Sequence[ImageLike], query: Query) -> list[Prediction]:
+        batch = [to_pixels(image, self.card.pixel_range) for image in images]
+        least_scores = query.thresholds if query.weak_thresholds is None else query.weak_thresholds
+        predictions = []
+        for image, pixels, (found, cut_at) in zip(images, batch, self._search(batch, query), strict=True):
+            kept = found.scores.double() >= least_scores[found.labels]
+            boxes, scores, labels, vectors = (field[kept] for field in found)
+            prediction = Prediction(
+                boxes=boxes,
+                scores=scores,
+                labels=labels,
+                names=[self.classes[label] for label in labels.tolist()],
+                features=vectors if query.features else None,
+                source=os.fspath(image) if isinstance(image, str | os.PathLike) else None,
+                classes=self.classes,
+                capped=bool(cut_at >= query.thresholds.min()),
+                _image=KeptImage(pixels),
+            )
+            predictions.append(prediction)
+        return predictions
+
+    def detections(self, pixels: Tensor, *, tile: int | None = None, tile_overlap: float | None = None) -> Detections:
+        """Everything down to the score floor, for (3, H, W) uint8 pixels."""
+        [(found, _)] = self._search([pixels], self.query(tile=tile, tile_overlap=tile_overlap))
+        return found
+
+    @torch.no_grad()
+    def _search(self, batch: list[Tensor], query: Query) -> list[tuple[Detections, float]]:
+        """Each image's detections, and the score at which the cap cut them off."""
+        if query.tile:
+            return [self._search_tiles(pixels, query.tile, query.overlap) for pixels in batch]
+        return [(found, self._cut_at(found)) for found in self._model.batch(batch)]
+
+    def _search_tiles(self, pixels: Tensor, tile: int, overlap: float) -> tuple[Detections, float]:
         from frcnn.inference.tiling import detect_in_tiles
 
-        return detect_in_tiles(self._model, pixels, tile=tile, overlap=tile_overlap, nms_iou=self.card.nms_iou)
+        cuts = [-math.inf]
+
+        def detect(part: Tensor) -> Detections:
+            found = self._model(part)
+            if max(part.shape[1:]) <= tile:  # of the whole image, only the few largest boxes are used
+                cuts.append(self._cut_at(found))
+            return found
+
+        return detect_in_tiles(detect, pixels, tile=tile, overlap=overlap, nms_iou=self.card.nms_iou), max(cuts)
+
+    def _cut_at(self, found: Detections) -> float:
+        return found.scores.min().item() if len(found.scores) >= self.card.max_detections else -math.inf
 
 
 def _available(device: str | torch.device) -> torch.device:

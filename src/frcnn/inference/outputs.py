@@ -3,25 +3,33 @@
 import io
 import itertools
 import json
+import queue
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TypeVar
 
-from frcnn import shell
+from frcnn import shell, terminal
 from frcnn.files import UniqueNames
 from frcnn.inference.card import Card
-from frcnn.inference.counting import Tally
 from frcnn.inference.labelling import LabelSet
 from frcnn.inference.prediction import Prediction, drawn_on
 from frcnn.inference.sources import Source
-from frcnn.inference.streaming import Shot
+from frcnn.inference.streaming import Result, Shot
 from frcnn.inference.video import VideoWriter
 from frcnn.runs.outputs import OutputFolder
 
 PREDICTIONS, DRAWN = "predictions.jsonl", "drawn"
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 _LARGEST_JPEG_SIDE = 65_500
+_CLASSES_SHOWN = 8
+_FEWEST_FRAMES = 2  # what shows in a single frame of a video is mostly a false alarm
+
+T = TypeVar("T")
 
 
 def earlier_outputs(folder: Path) -> set[Path]:
@@ -41,10 +49,19 @@ class Outputs:
         self._labels = LabelSet(out, labels, card) if labels else None
         self._tally = Tally()
         self._started = time.monotonic()
-        self.pictures = 0
+        self._count = 0
 
-    def write(self, results: Iterator[tuple[Shot, Prediction]]) -> None:
-        """Every file is whole, and a video playable, wherever the results end."""
+    def write(self, results: Generator[Result, None, None], *, depth: int) -> None:
+        """Every file is whole, and a video playable, wherever the results end. `depth` of them may wait their turn."""
+        try:
+            with closing(results):
+                write_behind(self._write_all, results, depth)
+        except (KeyboardInterrupt, SystemExit):  # which is how a live source is stopped
+            terminal.say(self._summary())
+            raise
+        terminal.say(self._summary())
+
+    def _write_all(self, results: Iterator[Result]) -> None:
         with ExitStack() as stack:
             self._add_line = stack.enter_context(self._out.lines(self._out.path / PREDICTIONS))
             if self._labels:
@@ -56,31 +73,36 @@ class Outputs:
                 elif source.is_video:
                     self._write_video(source, own)
                 else:
-                    self._write_picture(*next(own))
+                    self._write_image(*next(own))
 
-    def summary(self) -> str:
-        written = [PREDICTIONS, *[f"{DRAWN}/"] * self._draw, *([f"{self._labels.kind}/"] if self._labels else [])]
+    def _summary(self) -> str:
+        written, labels = [PREDICTIONS, *[f"{DRAWN}/"] * bool(self._draw and self._count)], ""
+        if self._labels and self._count:
+            written.append(f"{self._labels.kind}/")
+            check = shell.command("check", **{"data.root": self._out.path / self._labels.kind})
+            labels = f"\nOnce the labels are corrected, check them with: {check}"
         return (
-            f"Images: {self.pictures}, in {time.monotonic() - self._started:.1f} s. {self._tally}\n"
-            f"Wrote {', '.join(written if self.pictures else written[:1])} in {shell.short_path(self._out.path)}"
+            f"Images: {self._count}, in {time.monotonic() - self._started:.1f} s. {self._tally}\n"
+            f"Wrote {', '.join(written)} in {shell.short_path(self._out.path)}{labels}"
         )
 
-    def _write_picture(self, shot: Shot, found: Prediction) -> None:
+    def _write_image(self, shot: Shot, found: Prediction) -> None:
         self._record(shot, found)
         file = self._drawings[shot.source]
-        if max(shot.picture.size) > _LARGEST_JPEG_SIDE and file.suffix.lower() != ".png":
+        if max(shot.image.size) > _LARGEST_JPEG_SIDE and file.suffix.lower() != ".png":
             file = self._drawn_file(shot.source, (".png",))
         encoded = io.BytesIO()  # given a file, Pillow's JPEG encoder overlooks a write that is cut short
         kind = "PNG" if file.suffix.lower() == ".png" else "JPEG"
-        drawn_on(shot.picture, found).save(encoded, kind, quality=90, subsampling=0, compress_level=3)
+        drawn_on(shot.image, found).save(encoded, kind, quality=90, subsampling=0, compress_level=3)
         self._out.write(file, encoded.getvalue())
 
-    def _write_video(self, source: Source, results: Iterator[tuple[Shot, Prediction]]) -> None:
+    def _write_video(self, source: Source, results: Iterator[Result]) -> None:
         first = next(results)
-        with closing(VideoWriter(self._out.writing(self._drawings[source]), first[0].rate)) as writer:
+        file = self._out.writing(self._drawings[source])
+        with closing(VideoWriter(file, rate=first[0].rate, pixel_aspect=first[0].pixel_aspect)) as writer:
             for shot, found in itertools.chain([first], results):
                 self._record(shot, found)
-                writer.write(drawn_on(shot.picture, found), shot.time or 0.0)
+                writer.write(drawn_on(shot.image, found), shot.time or 0.0)
 
     def _record(self, shot: Shot, found: Prediction) -> None:
         detections = [
@@ -90,12 +112,12 @@ class Outputs:
         if found.ids is not None:
             detections = [each | {"id": number} for each, number in zip(detections, found.ids.tolist(), strict=True)]
         line = {"source": found.source, "frame": found.frame, "time": found.time and round(found.time, 6)}
-        size = {"width": shot.picture.width, "height": shot.picture.height}
+        size = {"width": shot.image.width, "height": shot.image.height}
         self._add_line(json.dumps(line | size | {"detections": detections}))
-        self.pictures += 1
+        self._count += 1
         self._tally.add(found)
         if self._labels:
-            self._labels.add(shot.source, shot.frame, shot.picture, found)
+            self._labels.add(shot.source, shot.frame, shot.image, found)
 
     def _drawn_file(self, source: Source, suffixes: tuple[str, ...]) -> Path:
         """At the source's place in its tree; the first of `suffixes` is added unless the name has one of them."""
@@ -107,3 +129,62 @@ def _suffixes(source: Source) -> tuple[str, ...]:
     if source.is_video:
         return (".mp4",)
     return (".png",) if source.name.suffix.lower() == ".png" else _JPEG_SUFFIXES
+
+
+class Tally:
+    """The line that says what was found."""
+
+    def __init__(self) -> None:
+        self._detections: Counter[str] = Counter()
+        self._tracks: defaultdict[int, Counter[str]] = defaultdict(Counter)  # how often each was given each class
+        self._in_images: Counter[str] = Counter()
+        self._has_frames = False
+
+    def add(self, found: Prediction) -> None:
+        self._detections.update(found.names)
+        self._has_frames |= found.frame is not None
+        if found.frame is None:
+            self._in_images.update(found.names)
+        elif found.ids is not None:
+            for each, name in zip(found.ids.tolist(), found.names, strict=True):
+                self._tracks[each][name] += 1
+
+    def __str__(self) -> str:
+        if not self._detections:
+            return "Objects: none; a lower threshold may find some."
+        if not self._has_frames:
+            return f"Objects: {_listed(self._detections)}."
+        if not self._tracks:
+            return f"Detections over all frames: {_listed(self._detections)}; track=true counts each object once."
+        lasting = (names for names in self._tracks.values() if names.total() >= _FEWEST_FRAMES)
+        objects = self._in_images + Counter(names.most_common(1)[0][0] for names in lasting)
+        return f"Objects: {_listed(objects)}, tracked through {self._detections.total()} detections."
+
+
+def _listed(counts: Counter[str]) -> str:
+    shown = terminal.first_few([f"{name} {count}" for name, count in counts.most_common()], _CLASSES_SHOWN)
+    return f"{counts.total()} ({shown})" if counts else "0"
+
+
+def write_behind(write: Callable[[Iterator[T]], None], items: Iterable[T], depth: int) -> None:
+    """`write(items)` in a thread. Whatever stops the items, Ctrl-C included, `write` sees only that they end."""
+    waiting: queue.SimpleQueue[T | None] = queue.SimpleQueue()
+    room = threading.Semaphore(depth)
+
+    def taken() -> Iterator[T]:
+        while (item := waiting.get()) is not None:
+            room.release()
+            yield item
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            writing = pool.submit(write, taken())
+            writing.add_done_callback(lambda _: room.release())
+            for item in items:
+                room.acquire()
+                if writing.done():  # it has failed
+                    break
+                waiting.put(item)
+        finally:
+            waiting.put(None)
+            writing.result()

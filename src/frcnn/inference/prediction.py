@@ -1,4 +1,4 @@
-"""What a detector finds in one picture. Shapes: D detections, F features."""
+"""What a detector finds in one image. Shapes: D detections, F features."""
 
 import difflib
 import io
@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,23 +14,33 @@ from PIL import Image
 from torch import Tensor
 
 from frcnn.errors import UserError, import_extra
-from frcnn.inference.inputs import ImageLike, to_pixels
+from frcnn.inference.sources import ImageLike, to_pixels
 from frcnn.reporting.drawing import draw_boxes
 
-_KEPT_PICTURES, _KEPT_BYTES = 1000, 256 << 20
+_KEPT_IMAGES, _KEPT_BYTES = 1000, 256 << 20
 _NOTEBOOK_SIZE = (1280, 1280)
 
 
-class KeptPicture:
+class Query(NamedTuple):
+    """The options of a call, checked."""
+
+    thresholds: Tensor  # by label; infinite for a class that is not wanted
+    tile: int | None
+    overlap: float
+    features: bool
+    weak_thresholds: Tensor | None = None  # a tracker gets the boxes down to these
+
+
+class KeptImage:
     """Only the newest of those in use stay, so that collecting a long video's predictions does not fill the memory."""
 
-    _in_use: ClassVar[weakref.WeakValueDictionary[int, "KeptPicture"]] = weakref.WeakValueDictionary()
+    _in_use: ClassVar[weakref.WeakValueDictionary[int, "KeptImage"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
     def __init__(self, pixels: Tensor) -> None:
         self.pixels: Tensor | None = pixels
         self._in_use[next(self._numbers)] = self
-        room = max(1, min(_KEPT_PICTURES, _KEPT_BYTES // pixels.numel()))
+        room = max(1, min(_KEPT_IMAGES, _KEPT_BYTES // pixels.numel()))
         for reference in self._in_use.valuerefs()[:-room]:
             if oldest := self._in_use.pop(reference.key, None):
                 oldest.pixels = None
@@ -38,14 +48,14 @@ class KeptPicture:
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """The objects in one picture, best score first. Tensors are on the CPU.
+    """The objects in one image, best score first. Tensors are on the CPU.
 
     >>> found[0], found[found.scores > 0.9], found.filter(classes=["cat"])
     >>> found.draw().save("drawn.jpg")
     >>> pandas.DataFrame(found.to_records())
     """
 
-    boxes: Tensor  # (D, 4) x1, y1, x2, y2 in the upright picture's pixels
+    boxes: Tensor  # (D, 4) x1, y1, x2, y2 in the upright image's pixels
     scores: Tensor  # (D,)
     labels: Tensor  # (D,) from 0, into `classes`
     names: list[str]
@@ -55,7 +65,8 @@ class Prediction:
     frame: int | None = None  # from 0, in a video
     time: float | None = None  # seconds since its first frame
     classes: tuple[str, ...] = field(default=(), repr=False)  # all that the model knows
-    _picture: KeptPicture | None = field(default=None, repr=False)
+    capped: bool = False  # max_detections may have cut off boxes that pass the threshold
+    _image: KeptImage | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -80,11 +91,11 @@ class Prediction:
         return replace(self, **moved)
 
     def draw(self, picture: ImageLike | None = None) -> Image.Image:
-        """The picture that was searched, or this one, with the boxes on it."""
+        """The image that was searched, or this one, with the boxes on it."""
         pixels = self._pixels() if picture is None else to_pixels(picture)
         if pixels is None:
             raise UserError(
-                "this prediction has no picture: only the newest ones keep theirs.\nGive it, as in found.draw(picture)."
+                "this prediction has no image: only the newest ones keep theirs.\nGive it, as in found.draw(image)."
             )
         return drawn_on(Image.fromarray(pixels.permute(1, 2, 0).numpy()), self)
 
@@ -119,7 +130,7 @@ class Prediction:
         return encoded.getvalue()
 
     def _pixels(self) -> Tensor | None:
-        return self._picture.pixels if self._picture else None
+        return self._image.pixels if self._image else None
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -128,9 +139,9 @@ class Prediction:
         return zip(self.names, self.scores.tolist(), strict=True)
 
 
-def drawn_on(picture: Image.Image, found: Prediction) -> Image.Image:
+def drawn_on(image: Image.Image, found: Prediction) -> Image.Image:
     ids = None if found.ids is None else found.ids.tolist()
-    return draw_boxes(picture, found.boxes.tolist(), found.names, found.scores.tolist(), classes=found.classes, ids=ids)
+    return draw_boxes(image, found.boxes.tolist(), found.names, found.scores.tolist(), classes=found.classes, ids=ids)
 
 
 def known_classes(asked: str | Iterable[Any], classes: Sequence[str]) -> set[str]:

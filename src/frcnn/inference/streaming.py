@@ -1,40 +1,47 @@
-"""From sources to a prediction for each picture and frame, for `frcnn predict` and `Detector.stream` alike."""
+"""From sources to a prediction for each image and frame, for `frcnn predict` and `Detector.stream` alike."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from frcnn import terminal
-from frcnn.datasets.depth import PixelRange
-from frcnn.datasets.images import ImageError, read_header, read_picture
+from frcnn.data.tiles import check_tile_count
+from frcnn.datasets.images import ImageError, opened, read_header, read_picture
 from frcnn.errors import UserError
-from frcnn.inference.live import LiveReader
-from frcnn.inference.prediction import Prediction
+from frcnn.inference.card import Card
+from frcnn.inference.live import CameraReader, LiveReader
+from frcnn.inference.prediction import Prediction, Query
 from frcnn.inference.sources import Source
-from frcnn.inference.threads import read_ahead
 from frcnn.inference.tracking import Tracker
 from frcnn.inference.video import Frame, VideoError, VideoReader
 
 _FAINT = 8  # grey levels between the darkest and the brightest pixel
-Detect = Callable[[list[np.ndarray]], list[Prediction]]
+
+T = TypeVar("T")
 
 
 class Shot(NamedTuple):
-    """A picture, or one frame of a video."""
+    """An image, or one frame of a video."""
 
     source: Source
-    picture: Image.Image  # upright RGB
-    pixels: np.ndarray  # the same, since an upright picture may still carry its EXIF tag
+    image: Image.Image  # upright RGB
+    pixels: np.ndarray  # the same, since an upright image may still carry its EXIF tag
     frame: int | None = None
     time: float | None = None
     rate: Fraction = Fraction(0)  # frames that are looked at in a second
+    pixel_aspect: Fraction = Fraction(1)
+
+
+Result = tuple[Shot, Prediction]
 
 
 class Stream:
@@ -43,61 +50,106 @@ class Stream:
     def __init__(
         self,
         sources: Sequence[Source],
-        detect: Detect,
+        detect: Callable[[list[np.ndarray], Query], list[Prediction]],
+        query: Query,
+        card: Card,
         *,
         batch_size: int,
         every_n_frames: int,
         retries: int,
         track: bool,
-        pixel_range: PixelRange | None,
     ) -> None:
         if every_n_frames < 1 or retries < 0:
             raise UserError(f"every_n_frames must be 1 or more and retries 0 or more, not {every_n_frames}, {retries}.")
         if track and not any(source.is_video for source in sources):
-            raise UserError("track follows objects through a video, and the source has only pictures.\nLeave it out.")
-        detect([])  # so that it refuses its options now
-        self._sources, self._detect, self._pixel_range = sources, detect, pixel_range
+            raise UserError("track follows objects through a video, and the source has only images.\nLeave it out.")
+        self._sources, self._detect, self._card = sources, detect, card
         self._batch_size, self._every, self._retries = batch_size, every_n_frames, retries
-        self._tracker = Tracker() if track else None
+        self._tracker = Tracker(query.thresholds) if track else None
+        self._query = query._replace(weak_thresholds=self._tracker.weak_thresholds) if self._tracker else query
+        self._lengths: dict[Source, int | None] = {}  # the frames to look at, of each video that was opened
         self._skipped: list[str] = []
-        self.total: int | None = len(sources)  # pictures and frames, as far as it is known yet
-
-    def results(self) -> Generator[tuple[Shot, Prediction], None, None]:
-        with closing(self._batches()) as batches:
-            for batch in batches:
-                for shot, found in zip(batch, self._detect([shot.pixels for shot in batch]), strict=True):
-                    placed = replace(found, source=str(shot.source.place), frame=shot.frame, time=shot.time)
-                    yield shot, self._tracker(placed) if self._tracker else placed
+        self._capped: dict[str, int] = {}  # by source
 
     def predictions(self) -> Generator[Prediction, None, None]:
-        with closing(self.results()) as results:
+        with closing(self._results()) as results:
             for _, found in results:
                 yield found
         self.check_complete()
 
+    def results_with_progress(self) -> Generator[Result, None, None]:
+        later: dict[Source, int | None] = {}  # the images and frames that follow each source
+        count: int | None = 0
+        for source in reversed(self._sources):
+            later[source], length = count, self._length(source)
+            count = None if count is None or length is None else count + length
+        with terminal.Bar("Detecting") as bar, closing(self._results()) as results:
+            for source, own in itertools.groupby(results, lambda result: result[0].source):
+                length, rest = self._lengths.get(source, 1), later[source]
+                bar.total = None if length is None or rest is None else bar.done + length + rest
+                for result in own:
+                    yield result
+                    bar.advance()
+
     def check_complete(self) -> None:
         if self._skipped:
-            names = ", ".join(self._skipped[:5]) + (", ..." if len(self._skipped) > 5 else "")
             raise UserError(
-                f"{len(self._skipped)} of {len(self._sources)} inputs could not be read: {names}\n"
+                f"{len(self._skipped)} of {len(self._sources)} inputs could not be read: "
+                f"{terminal.first_few(self._skipped)}\n"
                 "The reasons are above. Whatever could be read has been searched, and its results are whole."
             )
+
+    def _results(self) -> Generator[Result, None, None]:
+        try:
+            with closing(self._batches()) as batches:
+                for batch in batches:
+                    predictions = self._detect([shot.pixels for shot in batch], self._query)
+                    yield from zip(batch, map(self._place, batch, predictions), strict=True)
+        finally:
+            if (count := sum(self._capped.values())) > 1:
+                places = terminal.first_few(list(self._capped))
+                terminal.warn(f"{count:,} images or frames reached the cap of detections, in {places}.")
+
+    def _place(self, shot: Shot, found: Prediction) -> Prediction:
+        name = str(shot.source.place)
+        if found.capped:
+            if not self._capped:
+                terminal.warn(self._card.cap_warning(name if shot.frame is None else f"frame {shot.frame} of {name}"))
+            self._capped[name] = self._capped.get(name, 0) + 1
+        found = replace(found, source=name, frame=shot.frame, time=shot.time)
+        return self._tracker(found) if self._tracker else found
+
+    def _length(self, source: Source) -> int | None:
+        """A server is not asked twice, so its videos have no length until their turn."""
+        if not (source.is_video and isinstance(source.place, Path)):
+            return None if source.is_video else 1
+        try:
+            with closing(self._open(source)):
+                return self._lengths[source]
+        except UserError:  # it is named when its turn comes
+            return 0
+
+    def _open(self, source: Source) -> VideoReader:
+        place = source.place
+        video = CameraReader(place) if isinstance(place, int) else VideoReader(place, retries=self._retries)
+        self._lengths[source] = video.length and -(-video.length // self._every)
+        return video
 
     def _batches(self) -> Generator[list[Shot], None, None]:
         for is_video, sources in itertools.groupby(self._sources, lambda source: source.is_video):
             if not is_video:
-                yield from self._read_ahead(self._pictures(list(sources)))
+                yield from self._read_ahead(self._images(list(sources)))
                 continue
             for source in sources:
                 with self._skipping(source):
                     yield from self._video(source)
 
     def _video(self, source: Source) -> Iterator[list[Shot]]:
-        video = VideoReader(source.place, retries=self._retries)
-        self.total = self.total and video.length and self.total - 1 + -(-video.length // self._every)
+        video = self._open(source)
         if not video.is_live:
             with closing(video):
-                yield from self._read_ahead(self._shots(source, video, video.frames(self._every)))
+                wanted = (frame for frame in video.frames() if frame.number % self._every == 0)
+                yield from self._read_ahead(self._shots(source, video, wanted))
             return
         if source is not self._sources[-1]:
             terminal.warn(f"{source.place} is live, so the sources after it wait. Run one command for each stream.")
@@ -109,33 +161,61 @@ class Stream:
         batches = iter(lambda: list(itertools.islice(shots, self._batch_size)), [])
         return read_ahead(batches, depth=2)
 
-    def _pictures(self, sources: Iterable[Source]) -> Iterator[Shot]:
+    def _images(self, sources: Iterable[Source]) -> Iterator[Shot]:
         for source in sources:
             assert isinstance(source.place, Path)
             with self._skipping(source):
-                picture = read_picture(source.place, pixel_range=self._pixel_range)
-                pixels = np.asarray(picture)
-                _warn_if_faint(source.place, pixels, self._pixel_range)
-                yield Shot(source, picture, pixels)
+                shot = self._shot(source, read_picture(source.place, pixel_range=self._card.pixel_range))
+                _warn_of_unseen_content(source.place, shot.pixels, self._card)
+                yield shot
 
     def _shots(self, source: Source, video: VideoReader, frames: Iterator[Frame]) -> Iterator[Shot]:
+        rate = video.rate / self._every
         with self._skipping(source):  # here too, so that the frames before a fault complete their batch
-            for number, seconds, picture in frames:
-                yield Shot(source, picture, np.asarray(picture), number, seconds, video.rate / self._every)
+            for frame in frames:
+                shot, aspect = self._shot(source, frame.upright()), video.pixel_aspect(frame)
+                yield shot._replace(frame=frame.number, time=frame.seconds, rate=rate, pixel_aspect=aspect)
+
+    def _shot(self, source: Source, image: Image.Image) -> Shot:
+        if self._query.tile:  # now, while it costs only this source
+            check_tile_count(image.height, image.width, self._query.tile, self._query.overlap)
+        return Shot(source, image, np.asarray(image))
 
     @contextmanager
     def _skipping(self, source: Source) -> Iterator[None]:
         try:
             yield
-        except (ImageError, VideoError) as error:
-            terminal.warn(str(error))
+        except UserError as error:
+            is_named = isinstance(error, ImageError | VideoError)
+            terminal.warn(str(error) if is_named else f"Cannot search {source.place}: {error}")
             self._skipped.append(str(source.place))
 
 
-def _warn_if_faint(file: Path, pixels: np.ndarray, pixel_range: PixelRange | None) -> None:
+def _warn_of_unseen_content(file: Path, pixels: np.ndarray, card: Card) -> None:
+    with opened(file) as image:
+        pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera adds previews
+    if pages > 1:
+        terminal.warn(f"{file} has {pages:,} pages or frames, and only the first is searched. Save each as an image.")
     if np.ptp(pixels) < _FAINT and read_header(str(file)).is_deep:
-        trained = "values from {} to {}".format(*pixel_range) if pixel_range else "8 bits, or the full range of 16"
+        values = card.pixel_range
+        trained = "values from {} to {}".format(*values) if values else "8 bits, or the full range of 16"
         terminal.warn(
             f"{file} has more than 8 bits and looks blank to this model, which was trained on {trained}. "
-            "Scale it to that, or train on such pictures."
+            "Scale it to that, or train on such images."
         )
+
+
+def read_ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """The same items, none of which is None, from a thread. Once this is closed, it touches `items` no more."""
+    pool = ThreadPoolExecutor(1)
+
+    def take() -> T | None:
+        return next(items, None)
+
+    try:
+        pending = deque(pool.submit(take) for _ in range(depth))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(take))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)
