@@ -20,7 +20,7 @@ import frcnn
 from frcnn.config.composing import CONF, composed
 from frcnn.config.keys import flatten
 from frcnn.data.sampler import Cursor, TrainBatches
-from frcnn.training.state import resume_loops
+from frcnn.training.resume import resume_loops
 
 WATCHED = {
     *("_internal", "_batches_that_stepped", "_wandb_init", "_run_id", "_mlflow_client"),
@@ -58,7 +58,7 @@ def test_lightnings_loops_take_the_counters_that_a_resume_makes():
     made, trainer = resume_loops(batches, step=13, validates=False), Trainer(accelerator="cpu", logger=False)
     loop = trainer.fit_loop
     unknown = {key for key, value in flatten(made).items() if value != {}} - flatten(loop.state_dict()).keys()
-    assert unknown == set(), "training/state.py makes counters that Lightning no longer has"
+    assert unknown == set(), "training/resume.py makes counters that Lightning no longer has"
     loop.load_state_dict(made)
     assert (trainer.current_epoch, trainer.global_step, loop.epoch_loop.batch_progress.current.completed) == (3, 13, 1)
 
@@ -67,7 +67,7 @@ def test_lightning_still_has_the_limits_and_the_count_that_we_set():
     loop = Trainer(accelerator="cpu", logger=False, max_epochs=3, max_steps=5).fit_loop
     assert (loop.max_epochs, loop.epoch_loop.max_steps) == (3, 5), "training/callbacks/stopping.py sets these"
     assert "val_check_batch" in inspect.getsource(type(loop.epoch_loop)), "training/callbacks/stopping.py sets it"
-    assert loop.epoch_loop._batches_that_stepped == 0, "training/state.py sets it"
+    assert loop.epoch_loop._batches_that_stepped == 0, "training/resume.py sets it"
 
 
 def test_lightning_asks_for_a_sigterm_where_we_stop_it():

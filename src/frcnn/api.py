@@ -13,22 +13,17 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
-from frcnn import terminal
 from frcnn.commands import compare as comparing
 from frcnn.commands import eval as evaluating
 from frcnn.commands import review as reviewing
 from frcnn.commands import runs as listing
+from frcnn.commands import train as training
 from frcnn.config.composing import compose_job, merged
-from frcnn.config.job import Job
-from frcnn.config.settings import TrainSettings
 from frcnn.data.own_transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
 from frcnn.export import export as exporting
-from frcnn.legacy.training import with_imports
-from frcnn.runs.identity import as_requested
 from frcnn.training import check as checking
-from frcnn.training import train as training
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
 from frcnn.training.summary import Run
@@ -58,17 +53,11 @@ def train(
     with _paths_explained():
         job = compose_job("train", merged(settings, parts.as_settings()))
         try:
-            return train_job(job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed))
+            return training.train(
+                job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed)
+            )
         except Interrupted as stop:  # Python and notebooks know only the plain class
             raise KeyboardInterrupt(str(stop)) from None
-
-
-def train_job(job: Job[TrainSettings], parts: Parts | None = None) -> Run:
-    """Where the command and the function meet."""
-    if job.notice and job.settings.ckpt_path in (None, "auto"):
-        terminal.say(job.notice)
-    with with_imports(as_requested(job)) as imported:
-        return training.train(imported, parts or Parts())
 
 
 def evaluate(settings: Settings = None, *, backbone: nn.Module | None = None) -> Metrics:

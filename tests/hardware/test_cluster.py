@@ -14,8 +14,7 @@ from frcnn.config.composing import compose_job
 from frcnn.errors import RunError, UserError
 from frcnn.hardware import cluster, resources
 from frcnn.hardware.cluster import detect_cluster, lightning_environment
-from frcnn.training import placement
-from frcnn.training import train as training
+from frcnn.training import placement, preparation
 from frcnn.training.placement import checked_trainer
 
 TWO_TASKS = {"PROCID": 0, "LOCALID": 0, "NODEID": 0, "NTASKS": 2, "STEP_NUM_TASKS": 2, "JOB_ID": 7, "STEP_ID": 0}
@@ -131,8 +130,8 @@ def test_the_launcher_touches_no_gpu_and_a_rank_only_its_own(machine, monkeypatc
             seen.append(list(touched))
             work(rank)
 
-    monkeypatch.setattr(training, "launch_ranks", launch_ranks)
-    monkeypatch.setattr(training, "fit", lambda *_: None)
+    monkeypatch.setattr(preparation, "launch_ranks", launch_ranks)
+    monkeypatch.setattr("frcnn.commands.train.fit", lambda *_: None)
     status, output = frcnn_cli("train", "experiment=smoke", f"data.root={shapes}", "trainer.devices=[1,3]")
     assert status == 0, output
     assert (*seen, touched) == ([], [1], [1, 3])

@@ -81,7 +81,7 @@ def train(*arguments, status=0, whole=False, **hooks):
         train_command.run(compose_job("train", as_keys(words[1:])))
 
     with ExitStack() as patches:
-        patches.enter_context(mock.patch("frcnn.training.fit.Trainer", trainer_with_hooks))
+        patches.enter_context(mock.patch("frcnn.training.trainer.Trainer", trainer_with_hooks))
         if not whole:
             patches.enter_context(mock.patch("frcnn.cli._dispatch", run_without_hydra))
             patches.enter_context(mock.patch("frcnn.reporting.report.write_report"))

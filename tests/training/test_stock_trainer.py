@@ -135,7 +135,7 @@ def test_a_fit_goes_on_after_a_test_and_a_loaded_module_trains_further(new_data)
     trainer.test(module, datamodule=data, ckpt_path="best")
     trainer.fit_loop.max_epochs = 2
     trainer.fit(module, datamodule=data)
-    assert [entry["step"] for entry in module.history.entries] == [4, 8]
+    assert [entry["step"] for entry in module.state.history] == [4, 8]
 
     file = trainer.checkpoint_callback.best_model_path
     loaded = own_parts.Weighted.load_from_checkpoint(file, backbone=own_parts.Small(), optim={"lr": 0.01})

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from frcnn import shell, terminal
+from frcnn.commands.train import train
 from frcnn.config.composing import composed
 from frcnn.config.dotted import updated, within
 from frcnn.config.job import Job
@@ -149,7 +150,7 @@ def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Spl
         terminal.say(job.notice)
     parent = Path(job.settings.runs_dir) if job.settings.out is None else out.path
     try:
-        return cross_validate(job, parts or Parts(), split.catalog, split.dataset.pictures[split.name], parent)
+        return cross_validate(job, train, parts or Parts(), split.catalog, split.dataset.pictures[split.name], parent)
     except Interrupted:
         terminal.say("To go on with the review instead, repeat its command: that resumes this fold too.")
         raise

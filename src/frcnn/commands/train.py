@@ -1,9 +1,21 @@
 """frcnn train"""
 
+import functools
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from frcnn import terminal
 from frcnn.cli.sweep_folder import add_to_record
 from frcnn.config.job import Job
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import Interrupted
+
+if TYPE_CHECKING:
+    from frcnn.datasets.dataset import Dataset
+    from frcnn.hardware.cluster import Rendezvous
+    from frcnn.runs.plan import Plan
+    from frcnn.training.parts import Parts
+    from frcnn.training.summary import Run
 
 HELP = """
 Train a Faster R-CNN, validating as it goes. `python train.py` is the same command.
@@ -33,12 +45,58 @@ Examples:
 """
 
 
+def train(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
+    """`parts` are the user's own objects, from a Python call."""
+    from frcnn.runs.moving_folder import MovingFolder
+    from frcnn.training.parts import Parts
+    from frcnn.training.preparation import prepared_run, run_on_each_rank
+    from frcnn.training.summary import close_finished, close_run
+
+    if job.notice and job.settings.ckpt_path in (None, "auto"):
+        terminal.say(job.notice)
+    with prepared_run(job, parts or Parts()) as (plan, dataset, parts):
+        if dataset is None:
+            return close_finished(plan, parts.backbone)
+        with MovingFolder(plan.run_dir) as folder:
+            run_on_each_rank(functools.partial(fit, plan, dataset, parts), plan)
+            return close_run(folder.path, plan, dataset, parts.backbone, suggest=job.swept is None)
+
+
+def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous: "Rendezvous | None") -> None:
+    """Returns when the run has finished or trainer.max_time has paused it. After a signal it raises Interrupted."""
+    from frcnn.data.datamodule import DetectionDataModule
+    from frcnn.runs.checkpoint import RunState
+    from frcnn.training import trainer as training
+    from frcnn.training.callbacks.stopping import StopRequests
+    from frcnn.training.loggers import connected
+    from frcnn.training.module import DetectorModule, new_model
+
+    settings = training.expand_fast_dev_run(plan.settings)
+    with training.training_process(settings) as folder:
+        data = DetectionDataModule(settings=settings.data, dataset=dataset, transforms=parts.transforms)
+        with nullcontext() if rendezvous is None else rendezvous.getting_ready():
+            model = new_model(settings, data.train.classes, parts.backbone, load_weights=plan.resume_from is None)
+            state = RunState(
+                config=settings.plain,
+                requested=plan.requested,
+                classes=list(data.train.classes),
+                class_ids=list(data.train.class_ids),
+            )
+            module = (parts.module or DetectorModule)(state, model=model)
+        stops = StopRequests(module, folder)
+        callbacks = training.build_callbacks(module, plan, parts, folder, stops, is_first=rank == 0)
+        loggers = training.build_loggers(settings, plan, parts, folder)
+        trainer = training.build_trainer(settings, dataset, callbacks, loggers)
+
+        earlier = plan.saved.logger_runs if plan.saved and plan.is_own else {}  # a fork gets new runs at MLflow and W&B
+        with stops.handled(), connected(loggers if rank == 0 else [], earlier) as module.state.logger_runs:
+            trainer.fit(module, datamodule=data, ckpt_path=plan.resume_from)
+
+
 def run(job: Job[TrainSettings]) -> float | None:
     """Returns the monitored figure of the best validation, for a sweeper to optimise."""
-    from frcnn.api import train_job
-
     try:
-        run = train_job(job)
+        run = train(job)
     except Interrupted as stop:
         raise SystemExit(128 + stop.signal) from None
     monitor, metrics = job.settings.checkpoint.monitor, run.metrics if run.best else {}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
@@ -20,9 +20,9 @@ from frcnn.config.settings import TrainData
 from frcnn.data import own_transforms
 from frcnn.data.loader import Loader
 from frcnn.data.own_transforms import Transform
-from frcnn.data.sampler import TrainBatches, limited, validation_batches
+from frcnn.data.sampler import Cursor, TrainBatches, limited, validation_batches
 from frcnn.data.samples import CropSamples, EvalSamples, TrainSamples
-from frcnn.data.tiles import Crops
+from frcnn.data.tiles import training_crops
 from frcnn.data.transforms import Resize
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset, open_dataset
@@ -36,6 +36,16 @@ _BATCHES_PER_WORKER = 3  # two read ahead, one in use
 _CACHE_BYTES = 2**28  # of decoded images, where no worker decodes them beside the training
 
 
+class Inputs(NamedTuple):
+    """How a model wants its samples."""
+
+    resize: Resize
+    tile: int | None = None
+    pixel_range: PixelRange | str | None = "auto"
+    with_pieces: bool = False  # for a frozen transformer
+    seed: int = 0
+
+
 class DetectionDataModule(LightningDataModule):
     """A dataset, for a DetectorModule. `keys` are the command line's `data.*`, without that prefix.
 
@@ -43,8 +53,6 @@ class DetectionDataModule(LightningDataModule):
 
     `frcnn train` has checked the `settings` and opened the `dataset` already, and passes those instead.
     """
-
-    batches: TrainBatches
 
     def __init__(
         self,
@@ -64,14 +72,11 @@ class DetectionDataModule(LightningDataModule):
         self.settings: TrainData = settings
         self._dataset = dataset
         self._test: Catalog | None = None
+        self._batches: TrainBatches | None = None
         self.val: Catalog | None = None  # as far as the Trainer's limit goes; None if it does not validate
         self.loaders: dict[str, Loader] = {}
         self.flags = RankFlags()
         self.workers = 0
-        # The module replaces these with its own.
-        self.resize, self.with_pieces, self.seed = Resize(800, 1333), False, 0
-        self.pixel_range: PixelRange | str | None = "auto"
-        self.tile: int | None = None
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str], **keys: Any) -> Self:  # type: ignore[override]
@@ -112,34 +117,40 @@ class DetectionDataModule(LightningDataModule):
         if stage in ("fit", "validate"):
             self.val = self.within_limit(self.dataset.splits["val"], trainer.limit_val_batches if trainer else None)
         if stage == "fit":
-            self._plan_batches()
+            self._batches = None
 
-    def use_tiles(self, tile: int | None, *, for_training: bool) -> None:
-        if tile != self.tile:
-            self.tile = tile
-            if for_training:
-                self._plan_batches()
+    @property
+    def inputs(self) -> Inputs:
+        """Those of the Trainer's DetectorModule. They are known only once it has its model, after `setup`."""
+        return getattr(self.trainer and self.trainer.lightning_module, "inputs", None) or Inputs(Resize(800, 1333))
 
-    def _plan_batches(self) -> None:
-        limit = self.trainer.limit_train_batches if self.trainer else None
-        crops = None if self.tile is None else Crops(self.train, self.tile)
-        self.batches = TrainBatches(
-            self.train.sizes, batch_size=self.settings.batch_size, seed=self.seed, limit=limit, crops=crops
-        )
-        self.batches.rank, self.batches.ranks = self._place()
+    @property
+    def batches(self) -> TrainBatches:
+        """The order of the training images, and the position in it."""
+        if self._batches is None:
+            inputs, trainer = self.inputs, self.trainer
+            self._batches = TrainBatches(
+                self.train.sizes,
+                batch_size=self.settings.batch_size,
+                seed=inputs.seed,
+                limit=trainer.limit_train_batches if trainer else None,
+                crops=None if inputs.tile is None else training_crops(self.train, inputs.tile),
+            )
+            self._batches.rank, self._batches.ranks = self._place()
+            self._batches.cursor = Cursor(trainer.current_epoch if trainer else 0)
+        return self._batches
 
     def train_dataloader(self) -> Loader:
         if "training" not in self.loaders:
             self._fit_workers_to_shared_memory(pools=1 if self.val is None else 2)
-            self.batches.seed = self.seed
             crops = self.batches.crops
             samples = (TrainSamples if crops is None else functools.partial(CropSamples, crops))(
                 self._as_the_model_sees(self.train),
-                self.resize,
+                self.inputs.resize,
                 self.settings.augment.plain,
-                self.seed,
+                self.inputs.seed,
                 cache_bytes=0 if self.workers else _CACHE_BYTES,
-                with_pieces=self.with_pieces,
+                with_pieces=self.inputs.with_pieces,
                 transforms=self.transforms,
             )
             self._add_loader("training", samples, self.batches)
@@ -175,7 +186,7 @@ class DetectionDataModule(LightningDataModule):
         return catalog.select(np.arange(images)) if images else None
 
     def scoring_samples(self, catalog: Catalog) -> EvalSamples:
-        return EvalSamples(self._as_the_model_sees(catalog), self.resize, self.tile)
+        return EvalSamples(self._as_the_model_sees(catalog), self.inputs.resize, self.inputs.tile)
 
     def _open(self, *splits: str) -> Dataset:
         dataset = open_dataset(self.settings.plain, splits=splits)
@@ -188,9 +199,9 @@ class DetectionDataModule(LightningDataModule):
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
     def _as_the_model_sees(self, catalog: Catalog) -> Catalog:
-        if isinstance(self.pixel_range, str) or self.settings.pixel_range != "auto":
+        if isinstance(self.inputs.pixel_range, str) or self.settings.pixel_range != "auto":
             return catalog
-        return replace(catalog, pixel_range=self.pixel_range)
+        return replace(catalog, pixel_range=self.inputs.pixel_range)
 
     def _scoring_loader(self, phase: str, catalog: Catalog) -> Loader:
         if phase not in self.loaders:
@@ -215,11 +226,11 @@ class DetectionDataModule(LightningDataModule):
         """Workers hand batches over in shared memory, of which a container often has only 64 MB."""
         with suppress(OSError):  # only Linux has this limit
             free = shutil.disk_usage("/dev/shm").free
-            sizes = np.unique(self.train.sizes, axis=0).tolist()
-            image_bytes = 3 * max(height * width for height, width in (self.resize.size_for(*size) for size in sizes))
-            if self.with_pieces:  # each image comes with its plain pictures
+            resize, sizes = self.inputs.resize, np.unique(self.train.sizes, axis=0).tolist()
+            image_bytes = 3 * max(height * width for height, width in (resize.size_for(*size) for size in sizes))
+            if self.inputs.with_pieces:  # each image comes with its plain pictures
                 image_bytes *= 5 if self.settings.augment.mosaic else 2
-            if self.tile is not None and self.val is not None:  # validation hands over whole pictures
+            if self.inputs.tile is not None and self.val is not None:  # validation hands over whole pictures
                 image_bytes += 3 * int(self.val.sizes.prod(1).max()) // pools
             per_worker = pools * _BATCHES_PER_WORKER * self.batches.batch_size * image_bytes
             if self.workers * per_worker > free:

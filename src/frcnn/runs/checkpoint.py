@@ -76,6 +76,14 @@ class RunState:
         """The working directory of the command that wrote it."""
         return self.requested.get("started_in")
 
+    @property
+    def epoch(self) -> int:
+        """The latest that has begun, counted from 1."""
+        return self.cursor["epoch"] + bool(self.cursor["images"]) if self.cursor else 0
+
+    def has_validated(self, step: int) -> bool:
+        return bool(self.history) and self.history[-1]["step"] == step
+
 
 def read_checkpoint(path: Path) -> Checkpoint:
     return as_checkpoint(read_tensor_file(path), path)

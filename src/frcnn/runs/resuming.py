@@ -15,7 +15,7 @@ from frcnn.runs.checkpoint import LAST, Checkpoint, RunState, read_checkpoint
 from frcnn.runs.description import announce
 from frcnn.runs.folder import refuse_if_occupied
 from frcnn.runs.identity import differences, identity_keys
-from frcnn.runs.plan import Plan, Saved
+from frcnn.runs.plan import Plan
 
 _RESOLVED_FOR_THE_MACHINE = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "data.num_workers")
 _KEYS_SHOWN = 4
@@ -98,6 +98,8 @@ def _resumed(
         settings=TrainSettings(updated(config, again | now | {"run_dir": run_dir and str(run_dir)})),
         requested=updated(requested, now | {"chosen": chosen}),
         started=job.started,
-        saved=Saved(file=file, state=replace(state, requested=requested), is_own=is_own),
+        resume_from=file.absolute(),
+        saved=replace(state, requested=requested),
+        is_own=is_own,
         changes=changes,
     )

@@ -15,12 +15,11 @@ from frcnn.errors import UserError
 from frcnn.evaluation.metrics import Metrics, with_details
 from frcnn.evaluation.results import Results
 from frcnn.files import beside_if_locked, replacing
-from frcnn.runs.checkpoint import RunState, read_checkpoint
-from frcnn.training.history import Entry
+from frcnn.runs.checkpoint import RunState, Validation, read_checkpoint
 
 
 class Best(NamedTuple):
-    entry: Entry
+    entry: Validation
     metrics: Metrics
     results: Results
 
@@ -35,7 +34,7 @@ class Best(NamedTuple):
 
 
 def write_final_files(
-    run_dir: Path, best: Best | None, catalog: Catalog | None, history: list[Entry], about: dict[str, str]
+    run_dir: Path, best: Best | None, catalog: Catalog | None, history: list[Validation], about: dict[str, str]
 ) -> None:
     from frcnn.reporting.report import write_report  # matplotlib is slow to import, and only this needs it
 

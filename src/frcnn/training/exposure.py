@@ -17,8 +17,8 @@ from frcnn.runs.plan import Plan
 
 def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:
     """The dataset with `trained_on_before` filled in, after a warning if validation has any of those pictures."""
-    if plan.saved is not None:
-        file, seen = plan.saved.file, unpacked(plan.saved.state.trained_on or "")
+    if plan.saved and plan.resume_from:
+        file, seen = plan.resume_from, unpacked(plan.saved.trained_on or "")
     elif plan.settings.weights is not None and plan.settings.weights != "coco":
         file = Path(plan.settings.weights)
         seen = _trained_on(peek_state(file))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,22 +24,23 @@ from frcnn.evaluation.results import Results, joined
 from frcnn.evaluation.results_file import read_results, write_results
 from frcnn.inference.candidate import detect_in_catalog
 from frcnn.inference.loading import load_detector
-from frcnn.legacy.training import with_imports
 from frcnn.runs.finding import FOLDS
 from frcnn.runs.identity import as_requested
 from frcnn.runs.outputs import OutputFolder
 from frcnn.training.derive import SCALE_KEYS, derive_settings
 from frcnn.training.parts import Parts
-from frcnn.training.train import train
+from frcnn.training.summary import Run
 
 # A model that was picked by its scores on the held-out pictures would have seen them.
 _NO_VALIDATION: Config = {"trainer.limit_val_batches": 0, "early_stopping.patience": None}
 _OWN_CHOICES = (*_NO_VALIDATION, "trainer.fast_dev_run", "trainer.enable_checkpointing", "trainer.max_time", "run_dir")
 _AS_WE_WRITE_IT: Config = {"format": "coco", "box_format": "xywh", "iscrowd": "crowd", "boxes_drawn_on": "upright"}
 
+Train = Callable[[Job[TrainSettings], Parts], Run]  # the command's function
+
 
 def cross_validate(
-    job: Job[ReviewSettings], parts: Parts, catalog: Catalog, pictures: np.ndarray, parent: Path
+    job: Job[ReviewSettings], train: Train, parts: Parts, catalog: Catalog, pictures: np.ndarray, parent: Path
 ) -> Results:
     """The folds lie in a folder below `parent` that the data and settings name, so the same command resumes."""
     count = job.settings.folds
@@ -62,7 +64,7 @@ def cross_validate(
             terminal.say(title, style="bold")
             out.claim(file)
             splits = {"train": catalog.select(np.flatnonzero(folds != fold)), "val": unseen}
-            checkpoint = _train_fold(training, parts, splits, out, str(fold + 1))
+            checkpoint = _train_fold(train, training, parts, splits, out, str(fold + 1))
             write_results(file, unseen, _detect(job, checkpoint, parts.backbone, unseen), write=out.write)
         results = read_results(file, unseen)
         found.append(replace(results, images=held[results.images]))
@@ -97,7 +99,7 @@ def _name(job: Job[ReviewSettings], training: Job[TrainSettings], catalog: Catal
 
 
 def _train_fold(
-    job: Job[TrainSettings], parts: Parts, splits: dict[str, Catalog], out: OutputFolder, name: str
+    train: Train, job: Job[TrainSettings], parts: Parts, splits: dict[str, Catalog], out: OutputFolder, name: str
 ) -> Path:
     changes = {"run_dir": str(out.path / name)}
     for split, catalog in splits.items():
@@ -105,8 +107,7 @@ def _train_fold(
         paths = [os.fsdecode(catalog.path(index).absolute()) for index in range(len(catalog))]
         write_coco(catalog, file, paths, write=out.write)
         changes[f"data.{split}"] = str(file.absolute())
-    with with_imports(as_requested(replace(job, settings=job.settings.updated(changes)))) as imported:
-        run = train(imported, parts)
+    run = train(replace(job, settings=job.settings.updated(changes)), parts)
     if run.last is None or run.state == "stopped":
         raise UserError(
             f"the run of fold {name} did not finish.\n"

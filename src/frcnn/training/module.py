@@ -4,20 +4,23 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from frcnn.config.dotted import within
+from frcnn.config.code import named
+from frcnn.config.composing import compose_job, merged
+from frcnn.config.dotted import Config, updated, within
+from frcnn.config.keys import LENGTH_KEYS
 from frcnn.config.settings import TrainSettings
-from frcnn.data.datamodule import DetectionDataModule
+from frcnn.data.datamodule import DetectionDataModule, Inputs
 from frcnn.data.loader import Batch
 from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.datasets.catalog import Catalog
@@ -35,19 +38,25 @@ from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
 from frcnn.model.structures import Detections, Piece
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
-from frcnn.runs.identity import without_notes
-from frcnn.training import standalone, state
+from frcnn.runs.identity import as_requested, normalised, without_notes
+from frcnn.training import resume
 from frcnn.training.derive import with_derived
 from frcnn.training.ema import new_average, update_average
-from frcnn.training.history import History, overall_figures
 from frcnn.training.loggers import log_settings
-from frcnn.training.optim import build_optimizer, clip_gradient_norm, learning_rate, scale_rates, set_rate
+from frcnn.training.optim import (
+    build_optimizer,
+    check_arguments,
+    clip_gradient_norm,
+    learning_rate,
+    scale_rates,
+    set_rate,
+)
 from frcnn.training.schedule import RunLength
-from frcnn.training.validation import Scores, Validated, score_pass
+from frcnn.training.validation import Scores, Validated, score_pass, validations_since_gain
 from frcnn.training.weights import load_detector_weights
 
-_THRESHOLDS = ("threshold", "class_thresholds")
-_PART_OF_THE_MODEL = ("pixel_range", "tile")  # the keys of `data` that say how it sees a picture
+_MODULE_KEYS = ("experiment", "model", "optim", "seed", "weights", "ema", "cache", "validation")
+_PART_OF_THE_MODEL = ("pixel_range", "tile")  # the keys of `data` that say how it sees an image
 
 
 class Step(NamedTuple):
@@ -61,13 +70,31 @@ class Step(NamedTuple):
     losses: dict[str, float]
 
 
+def new_model(
+    settings: TrainSettings, classes: tuple[str, ...], backbone: nn.Module | None, *, load_weights: bool
+) -> FasterRCNN:
+    """Without `load_weights` nothing is read or downloaded: the weights are to come from a checkpoint."""
+    weights = settings.weights if load_weights else None
+    model = build_model(
+        settings.model,
+        len(classes),
+        load_pretrained=load_weights and not weights,
+        backbone=backbone,
+        seed=settings.seed,
+    )
+    if weights:
+        load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
+    return model
+
+
 class DetectorModule(LightningModule):
     """A Faster R-CNN, to be fitted to a DetectionDataModule. It takes the command line's keys, dotted or nested.
 
     >>> DetectorModule(model="resnet18_lite", optim={"lr": 3e-4})
 
-    `model` exists once the classes are known: from the data or from a checkpoint. A subclass overrides `losses` or
-    `configure_optimizers`, and calls `super()` in any other hook. `frcnn train` passes a run's own TrainSettings.
+    Given keys, it builds `model` once the data or a checkpoint tells the classes. `frcnn train` passes a run's state
+    and the finished model instead. A subclass overrides `losses` or `configure_optimizers`, and calls `super()` in any
+    other hook.
     """
 
     model: FasterRCNN
@@ -75,28 +102,26 @@ class DetectorModule(LightningModule):
 
     def __init__(
         self,
-        settings: Mapping[str, Any] | TrainSettings | None = None,
+        settings: Mapping[str, Any] | RunState | None = None,
         *,
         backbone: nn.Module | None = None,
         **keys: Any,
     ) -> None:
         super().__init__()
-        backbone = copied(backbone)
-        self._job = None  # the user's own settings; None under `frcnn train`
-        if not isinstance(settings, TrainSettings):
-            self._job = standalone.job_for(settings, keys, backbone)
-            settings = without_notes(self._job.settings)
-            backbone = own_backbone(settings.model.backbone) if backbone is None else backbone
-        self.settings = settings
-        self._own_parts = {"backbone": backbone}  # in a dict, since it is to be a submodule of `model` only
-        self.state = RunState(config=settings.plain)
-        self.history = History()
+        self._given: _GivenKeys | None = None  # None under `frcnn train`
+        if isinstance(settings, RunState):
+            self.state = settings
+            self._use(keys["model"])
+        else:
+            self._given = _GivenKeys(merged(settings, keys), copied(backbone))
+            self.state = RunState(config=without_notes(self._given.job.settings).plain)
         self.latest: Step | None = None
         self.scores: Scores | None = None  # of the latest validation or test
         self.store: FeatureStore | None = None
         self.resumed_at: int | None = None  # the step
         self._stage: str | None = None
         self._batches: TrainBatches | None = None  # of the latest fit
+        self._generator: torch.Generator | None = None
         self._averaged_step = 0
         self._peak_rate = 0.0
         self._validated: list[Validated] = []
@@ -106,52 +131,48 @@ class DetectorModule(LightningModule):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """The terms whose sum is minimised. Each is logged as train/NAME."""
         images, targets = [sample.image for sample in batch], [sample.target for sample in batch]
-        return self.model.losses(images, targets, [sample.pieces for sample in batch])
+        return self.model.losses(images, targets, [sample.pieces for sample in batch], generator=self._generator)
 
     def configure_optimizers(self) -> Any:
         """The schedule scales each group's rate, unless a subclass returns a scheduler too."""
         # Not with float16's loss scaling: fused SGD would keep uninitialised momentum from a skipped first step.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
-        added = [pair for pair in self.named_parameters() if state.is_added(pair[0])]
+        added = [pair for pair in self.named_parameters() if resume.is_added(pair[0])]
         return build_optimizer(self.model, self.settings.optim, fused=fused, added=added)
 
     # The model
 
     @property
+    def settings(self) -> TrainSettings:
+        return TrainSettings(self.state.config)
+
+    @settings.setter
+    def settings(self, settings: TrainSettings) -> None:
+        self.state.config = settings.plain
+
+    @property
     def classes(self) -> tuple[str, ...]:
         return tuple(self.state.classes)
 
+    @property
+    def inputs(self) -> Inputs:
+        """The DataModule asks for this when it makes a loader."""
+        with_pieces, card = self._predictor.vit is not None, Card.from_state(self.state)
+        return Inputs(build_resize(self.settings.model), card.tile, card.pixel_range, with_pieces, self.settings.seed)
+
     def detector(self) -> Detector:
         """Detects with this module's weights, or their average, on this module's device."""
-        return Detector(Pipeline(self._predictor, build_resize(self.settings.model)), self._card)
+        return Detector(Pipeline(self._predictor, build_resize(self.settings.model)), Card.from_state(self.state))
 
-    def build(self, classes: tuple[str, ...], class_ids: tuple[int | str, ...], *, load_weights: bool) -> None:
-        """Without `load_weights` nothing is read or downloaded: the weights are to come from a checkpoint."""
-        settings, backbone = self.settings, self._own_parts["backbone"]
-        weights = settings.weights if load_weights else None
-        torch.manual_seed(settings.seed)
-        model = build_model(
-            settings.model,
-            len(classes),
-            load_pretrained=load_weights and not weights,
-            backbone=backbone,
-            seed=settings.seed,
-        )
-        if weights:
-            load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
+    def _use(self, model: FasterRCNN) -> None:
         self.model = model
-        self.average = None if settings.ema.decay is None else new_average(model)
-        self.state.classes, self.state.class_ids = list(classes), list(class_ids)
+        self.average = None if self.settings.ema.decay is None else new_average(model)
 
     @property
     def _predictor(self) -> FasterRCNN:
         if not self.classes:
             raise UserError("this DetectorModule has no weights yet.\nFit it, pass ckpt_path, or give it weights=FILE.")
         return self.model if self.average is None else self.average
-
-    @property
-    def _card(self) -> Card:
-        return Card.from_state(replace(self.state, config=self.settings.plain))
 
     # Setting up
 
@@ -168,30 +189,30 @@ class DetectorModule(LightningModule):
     def setup(self, stage: str) -> None:
         self._stage, self.latest, self.resumed_at = stage, None, None
         needs_model = not self.classes and (stage == "fit" or self.settings.weights is not None)
-        if self._job is not None and (needs_model or self._stage == "fit"):
-            self.settings = standalone.under(self.trainer, self.data, self.settings, is_built=bool(self.classes))
-            self.state.requested = standalone.requested(self._job, self.settings)
-        if needs_model:
-            train, speaks = self.data.train, self.trainer.is_global_zero
-            self.settings = with_derived(self.settings, train, self._own_parts["backbone"], speaks=speaks)
-            self.build(train.classes, train.class_ids, load_weights=True)
-        if self.classes and stage != "predict":
-            self._tell_the_data()
-        if self._stage == "fit":
-            self.history = self.history if self.global_step else History()
+        if self._given is not None and (needs_model or stage == "fit"):
+            self.settings = _under(self.trainer, self.data, self.settings, is_built=bool(self.classes))
+            self.state.requested = self._given.job.settings.plain | self.settings.plain
+        if self._given is not None and needs_model:
+            train, backbone = self.data.train, self._given.backbone
+            self.settings = with_derived(self.settings, train, backbone, speaks=self.trainer.is_global_zero)
+            self._use(new_model(self.settings, train.classes, backbone, load_weights=True))
+            self.state.classes, self.state.class_ids = list(train.classes), list(train.class_ids)
+        if stage == "fit":
             self._averaged_step = self.global_step
-            self.data.batches.cursor = Cursor(self.current_epoch)
-
-    def _tell_the_data(self) -> None:
-        data = self.data
-        data.resize, data.with_pieces = build_resize(self.settings.model), self.model.vit is not None
-        data.seed, data.pixel_range = self.settings.seed, self._card.pixel_range
-        data.use_tiles(self._card.tile, for_training=self._stage == "fit")
-        if self._stage == "fit":
-            self._batches = data.batches
+            if not self.global_step:
+                self.state.history, self.state.losses = [], (0.0, 0)
 
     def on_fit_start(self) -> None:
-        standalone.check_fit(self, self.classes, self.data.train.classes)
+        if not self.automatic_optimization or len(self.trainer.optimizers) != 1:
+            raise UserError(
+                "a DetectorModule has one optimiser, which Lightning steps.\nUse parameter groups for more rates."
+            )
+        if (classes := self.data.train.classes) != self.classes:
+            raise UserError(
+                f"the data's classes ({', '.join(classes)}) are not the model's ({', '.join(self.classes)}).\n"
+                "Start from its weights instead, with DetectorModule(weights=CHECKPOINT)."
+            )
+        self._batches = self.data.batches
         dataset, vit, cache = self.data.dataset, self.model.vit, self.settings.cache
         self.state.data_fingerprint = {name: split.fingerprint() for name, split in dataset.splits.items()}
         self.state.trained_on = packed(dataset.pictures["train"], dataset.trained_on_before)
@@ -199,7 +220,7 @@ class DetectorModule(LightningModule):
         is_worth_storing = self.device.type == "cpu"  # a GPU computes quicker than it reads
         if vit is not None and cache.max_gb and is_worth_storing:
             folder = Path(cache.dir or user_cache() / "features")
-            vit.recall = self.store = FeatureStore(folder, limit=int(cache.max_gb * 1e9), vit=vit)
+            vit.feature_cache = self.store = FeatureStore(folder, limit=int(cache.max_gb * 1e9), vit=vit)
         wrapper = self.trainer.strategy.model
         if isinstance(wrapper, DistributedDataParallel) and self.device.type == "cpu" and self.trainer.world_size > 2:
             wrapper.register_comm_hook(None, ranks.mean_in_rank_order)
@@ -207,7 +228,7 @@ class DetectorModule(LightningModule):
     def teardown(self, stage: str) -> None:
         self._stage = None
         if self.classes and self.model.vit is not None:
-            self.model.vit.recall = None
+            self.model.vit.feature_cache = None
 
     # Training
 
@@ -228,7 +249,7 @@ class DetectorModule(LightningModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """The cursor moves here, since the callbacks that may save come before the module at a batch's end."""
         batches = self.data.batches
-        state.align_logging_interval(self.trainer)
+        resume.align_logging_interval(self.trainer)
         self._seed(self.global_rank, batches.cursor.epoch, batches.cursor.images)
         rate = self._set_rate()
         self.latest = Step(
@@ -250,7 +271,7 @@ class DetectorModule(LightningModule):
             weighted = (values[place] * weight for values, weight in zip(by_rank, step.rank_weights, strict=True))
             step.losses[name] = sum(weighted) / len(by_rank)
         total = sum(step.losses.values())
-        self.history.add_loss(total)
+        self.state.losses = (self.state.losses[0] + total, self.state.losses[1] + 1)
         figures = {f"train/{name}": value for name, value in {"loss": total, **step.losses, "lr": step.rate}.items()}
         for name, value in (figures | {"step": step.number, "epoch": self.current_epoch}).items():
             on_cpu = torch.tensor(float(value), device="cpu")  # Lightning would copy a float to the GPU, and wait
@@ -283,8 +304,8 @@ class DetectorModule(LightningModule):
         patience, trainer = self.settings.early_stopping.patience, self.settings.trainer
         return (
             patience is not None
-            and self.history.has(step)
-            and self.history.validations_since_gain(self.settings.checkpoint.monitor) >= patience
+            and self.state.has_validated(step)
+            and validations_since_gain(self.state.history, self.settings.checkpoint.monitor) >= patience
             and self.data.batches.epochs_done >= (trainer.min_epochs or 0)
             and step >= (trainer.min_steps or 0)
         )
@@ -327,11 +348,15 @@ class DetectorModule(LightningModule):
         self._averaged_step = self.global_step
 
     def _seed(self, *position: int) -> None:
-        """Randomness is a function of position, so there is no generator state to save."""
-        seed = int(np.random.SeedSequence([self.settings.seed, len(position), *position]).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
+        """Randomness is a function of position, so there is no generator state to save.
+
+        The model has a generator of its own, which other threads cannot disturb. The global one is for the user's code.
+        """
+        own, shared = np.random.SeedSequence([self.settings.seed, len(position), *position]).generate_state(2).tolist()
+        self._generator = torch.Generator(self.device).manual_seed(own)
+        torch.default_generator.manual_seed(shared)
         if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
+            torch.get_device_module(self.device).manual_seed(shared)
 
     # Validating, testing and predicting
 
@@ -347,7 +372,9 @@ class DetectorModule(LightningModule):
                 loss = None
                 if with_loss:
                     self._seed(sample.index)
-                    terms = model.losses([sample.image], [sample.target], [[Piece.whole(sample.image)]])
+                    terms = model.losses(
+                        [sample.image], [sample.target], [[Piece.whole(sample.image)]], generator=self._generator
+                    )
                     loss = sum(float(term) for term in terms.values())
                 kept = found._replace(features=found.features.new_empty(0))
                 validated.append(Validated(sample.index, Detections(*map(Tensor.cpu, kept)), loss))
@@ -369,10 +396,12 @@ class DetectorModule(LightningModule):
         scores = self._score("val", self.data.val)
         if self._stage == "fit":
             self.state.threshold, self.state.class_thresholds = scores.threshold, scores.class_thresholds
-            epoch = self.data.batches.cursor.epoch
-            self.history.add_validation(
-                epoch=epoch + 1, step=self.global_step, metrics=scores.metrics, loss=scores.loss
-            )
+            epoch, (total, count) = self.data.batches.cursor.epoch, self.state.losses
+            entry = {"epoch": epoch + 1, "step": self.global_step, "loss": total / count if count else None}
+            if self.state.has_validated(self.global_step):  # a resumed run had nothing left to do but validate again
+                entry = self.state.history.pop()
+            self.state.history.append(entry | scores.overall)
+            self.state.losses = (0.0, 0)
             self._log_alike({"step": self.global_step, "epoch": epoch})
 
     def on_test_start(self) -> None:
@@ -395,7 +424,7 @@ class DetectorModule(LightningModule):
         assert catalog is not None, "Lightning skips a pass that is limited to no batch"
         validated, self._validated = self._validated, []
         self.scores = score_pass(catalog, validated, self.classes, max_detections=self.settings.model.max_detections)
-        figures = overall_figures(self.scores.metrics, self.scores.loss)
+        figures = self.scores.overall
         self._log_alike({f"{split}/{name}": value for name, value in figures.items() if value is not None})
         return self.scores
 
@@ -407,27 +436,21 @@ class DetectorModule(LightningModule):
     # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        saved = replace(
-            self.state, config=self.settings.plain, history=self.history.entries, losses=self.history.losses
-        )
         if self._stage == "fit":
             self._update_average()
         if self._batches is not None:
-            is_settled = self.history.has(self.global_step) or self.state.finished
-            saved.cursor = asdict(state.saved_cursor(self._batches, is_settled=is_settled))
-        checkpoint["frcnn"] = saved.state_dict()
-        checkpoint |= state.saved_weights(self, self.model, self.average)
+            is_settled = self.state.has_validated(self.global_step) or self.state.finished
+            self.state.cursor = asdict(resume.saved_cursor(self._batches, is_settled=is_settled))
+        checkpoint["frcnn"] = self.state.state_dict()
+        checkpoint |= resume.saved_weights(self, self.model, self.average)
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         saved = RunState.of(as_checkpoint(checkpoint, Path("the checkpoint")))
-        if self._job is not None:
-            standalone.check_checkpoint(self._job, self.settings, saved, resumes=self._stage == "fit")
-            self._adopt(saved)
-        self.state.threshold, self.state.class_thresholds = saved.threshold, saved.class_thresholds
-        self.history = History(list(saved.history), saved.losses)
-        checkpoint["state_dict"] = state.restored_weights(self, checkpoint)
-        if self._stage not in (None, "predict"):
-            self._tell_the_data()
+        if self._given is not None:
+            self._given.check(TrainSettings(saved.config), self.settings, resumes=self._stage == "fit")
+        self._adopt(saved)
+        self.state.history, self.state.losses = list(saved.history), saved.losses
+        checkpoint["state_dict"] = resume.restored_weights(self, checkpoint)
         if self._stage == "fit":
             self._resume(checkpoint, saved)
 
@@ -441,9 +464,9 @@ class DetectorModule(LightningModule):
         self.resumed_at = self._averaged_step = step
         batches.cursor = Cursor(**saved.cursor)
         # A run of ours that stopped before its final files were written validates once more on its way there.
-        closes = self._job is None and self.is_over(step) and self.data.val is not None
-        validates = closes or (batches.batches_done > 0 and not self.history.has(step))
-        checkpoint["loops"] = {"fit_loop": state.resume_loops(batches, step=step, validates=validates)}
+        closes = self._given is None and self.is_over(step) and self.data.val is not None
+        validates = closes or (batches.batches_done > 0 and not self.state.has_validated(step))
+        checkpoint["loops"] = {"fit_loop": resume.resume_loops(batches, step=step, validates=validates)}
         checkpoint.setdefault("lr_schedulers", [])
 
     @classmethod
@@ -461,8 +484,9 @@ class DetectorModule(LightningModule):
         """
         checkpoint = read_checkpoint(Path(checkpoint_path).expanduser())
         module = cls(**keys)
-        if module._job is not None:
-            module.settings = standalone.inherited(module._job, RunState.of(checkpoint))
+        if module._given is not None:
+            given = {key: value for key, value in module._given.job.given.items() if not within(key, "model")}
+            module.settings = without_notes(TrainSettings(RunState.of(checkpoint).config).updated(given))
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
@@ -471,23 +495,74 @@ class DetectorModule(LightningModule):
         """What it takes to build `model`. With that a module can load another's state dict, as after ddp_spawn."""
         data = {key: self.settings.data.plain[key] for key in _PART_OF_THE_MODEL}
         config = {"model": self.settings.model.plain, "data": data}
-        known = {name: getattr(self.state, name) for name in ("classes", "class_ids", *_THRESHOLDS)}
+        known = {name: getattr(self.state, name) for name in ("classes", "class_ids", "threshold", "class_thresholds")}
         text = json.dumps(known | {"config": config}, sort_keys=True)
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         saved = RunState(**json.loads(bytes(state.tolist())))
-        if saved.classes and self._job is not None:
+        if saved.classes:
             self._adopt(saved)
 
     def _adopt(self, saved: RunState) -> None:
         """Become the model that `saved` describes, except for the `model.*` keys that the user has given."""
-        assert self._job is not None
+        self.state.threshold, self.state.class_thresholds = saved.threshold, saved.class_thresholds
+        if self._given is None:  # `frcnn train` has built that model
+            return
         theirs, before = TrainSettings(saved.config), self.settings.model.plain
-        given = {key: value for key, value in self._job.overrides.items() if within(key, "model") and value != "auto"}
+        given = {
+            key: value for key, value in self._given.job.overrides.items() if within(key, "model") and value != "auto"
+        }
         model = theirs.updated(given).model.plain
         data = {f"data.{key}": theirs.data.plain[key] for key in _PART_OF_THE_MODEL}
         self.settings = self.settings.updated({"model": model, **data})
-        self.state.threshold, self.state.class_thresholds = saved.threshold, saved.class_thresholds
-        if model != before or tuple(saved.classes) != self.classes:
-            self.build(tuple(saved.classes), tuple(saved.class_ids), load_weights=False)
+        if model != before or saved.classes != self.state.classes:
+            self._use(new_model(self.settings, tuple(saved.classes), self._given.backbone, load_weights=False))
+            self.state.classes, self.state.class_ids = list(saved.classes), list(saved.class_ids)
+
+
+class _GivenKeys:
+    """The arguments of a module that runs under the user's own Trainer."""
+
+    def __init__(self, keys: Config, backbone: nn.Module | None) -> None:
+        own = {} if backbone is None else {"model.backbone": named(backbone)}
+        self.job = job = as_requested(compose_job("train", merged(keys, own)))
+        if others := [key for key in job.typed if not within(key, *_MODULE_KEYS)]:
+            raise UserError(
+                f"{others[0]} is not for a DetectorModule, which takes {', '.join(_MODULE_KEYS)}.\n"
+                "Give data's keys to the DetectionDataModule, and the rest to the Trainer; or use frcnn.train."
+            )
+        check_arguments(job.settings.optim, job.overrides)
+        torch.manual_seed(job.settings.seed)  # for the random weights of a backbone or a subclass
+        self.backbone = own_backbone(job.settings.model.backbone) if backbone is None else backbone
+
+    def check(self, saved: TrainSettings, ours: TrainSettings, *, resumes: bool) -> None:
+        job = self.job
+        if "model" in job.typed and saved.model.name != job.settings.model.name:
+            raise UserError(
+                f"the checkpoint's model is {saved.model.name}, not {job.settings.model.name}.\nLeave out model=."
+            )
+        if resumes and saved.optim.name != ours.optim.name:
+            raise UserError(
+                f"the checkpoint's optimiser is {saved.optim.name}, not {ours.optim.name}.\n"
+                f"Make the module with optim='{saved.optim.name}'; or start anew from its weights, with weights=CHECKPOINT."
+            )
+
+
+def _under(trainer: Trainer, data: DetectionDataModule, settings: TrainSettings, *, is_built: bool) -> TrainSettings:
+    """`settings`, with what the Trainer and the DataModule have been told."""
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
+        raise UserError("overfit_batches is not supported.\nGive a small dataset as both train= and val=.")
+    changes = dict.fromkeys(LENGTH_KEYS) | {
+        "data": data.settings.plain,
+        "trainer.max_epochs": trainer.max_epochs,
+        "trainer.max_steps": trainer.max_steps,
+        "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
+    }
+    if trainer.gradient_clip_val is not None:
+        changes["trainer.gradient_clip_val"] = trainer.gradient_clip_val
+    if is_built and data.settings.pixel_range == "auto":
+        changes["data.pixel_range"] = settings.data.pixel_range
+    if is_built and data.settings.plain["tile"] == "auto":
+        changes["data.tile"] = settings.data.tile
+    return TrainSettings(normalised(updated(settings.plain, changes), {}))

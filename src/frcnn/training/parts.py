@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
@@ -47,10 +46,6 @@ class Parts:
             callbacks=_listed("callbacks", callbacks, Callback),
             loggers=_listed("logger", loggers, Logger),  # type: ignore[type-abstract]
         )
-
-    @property
-    def has_progress_bar(self) -> bool:
-        return any(isinstance(callback, ProgressBar) for callback in self.callbacks)
 
     def as_settings(self) -> Config:
         """Notes on the parts that decide what is learnt, by which a resume knows that it needs them."""

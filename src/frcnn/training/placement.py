@@ -22,7 +22,7 @@ def reset_device_settings(plan: Plan, typed: Config, cluster: Cluster | None) ->
         defaults |= {"trainer.num_nodes": 1, "trainer.devices": 1}
     is_several = cluster is not None and cluster.ranks_per_node > 1  # whatever trainer.devices says
     accelerator, _ = choose_accelerator(trainer.accelerator, "auto" if is_several else trainer.devices)
-    if accelerator != TrainSettings(plan.saved.state.config).trainer.accelerator:
+    if accelerator != TrainSettings(plan.saved.config).trainer.accelerator:
         defaults["trainer.devices"] = 1
         if accelerator == "cpu":
             defaults["trainer.precision"] = "32-true"

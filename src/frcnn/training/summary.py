@@ -15,10 +15,10 @@ from frcnn.files import json_object, newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
 from frcnn.reporting.summary import class_table, score_warnings
-from frcnn.runs.checkpoint import BEST, LAST, peek_state
+from frcnn.runs.checkpoint import BEST, LAST, Validation, peek_state
 from frcnn.runs.finding import last_of
-from frcnn.runs.plan import Saved, resume_command
-from frcnn.training.history import VALIDATION_LOSS, Entry
+from frcnn.runs.plan import Plan, resume_command
+from frcnn.training.validation import VALIDATION_LOSS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,37 +55,38 @@ class Run:
         return Detector.load(file, **{"backbone": backbone, **options})
 
 
-def close_run(
-    folder: Path, settings: TrainSettings, dataset: Dataset, backbone: nn.Module | None, *, suggest: bool
-) -> Run:
+def close_run(folder: Path, plan: Plan, dataset: Dataset, backbone: nn.Module | None, *, suggest: bool) -> Run:
     run = Run.read(folder, None, backbone)
     if run.last is None:
         terminal.say(f"Done. This run was not asked to save a checkpoint; its log is in {shell.short_path(folder)}.")
     elif run.state == "finished":
         _say_scores(run)
         if suggest:
-            _suggest(run, settings, dataset)
+            _suggest(run, plan.settings, dataset)
     return run
 
 
-def close_finished(saved: Saved, backbone: nn.Module | None) -> Run:
-    run = Run.read(saved.folder, "finished earlier", backbone)
-    name = run.folder if saved.is_own else saved.file
-    terminal.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.state.step}.")
+def close_finished(plan: Plan, backbone: nn.Module | None) -> Run:
+    saved, file = plan.saved, plan.resume_from
+    assert saved is not None
+    assert file is not None
+    run = Run.read(file.parents[1] if file.parent.name == "checkpoints" else file.parent, "finished earlier", backbone)
+    name = run.folder if plan.is_own else file
+    terminal.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.step}.")
     if run.best:
         terminal.say(_headline(_best(run.folder)))
     longer = {"trainer.max_epochs": 2 * max(1, saved.epoch)}
-    command = resume_command(name, **longer) if saved.is_own else shell.command("train", ckpt_path=name, **longer)
+    command = resume_command(name, **longer) if plan.is_own else shell.command("train", ckpt_path=name, **longer)
     terminal.say(f"Nothing was changed. To train it for longer:\n  {command}")
     return run
 
 
-def _best(run_dir: Path) -> Entry:
+def _best(run_dir: Path) -> Validation:
     saved = peek_state(newest(last_of(run_dir).with_name(BEST)))
     return saved.history[-1] if saved and saved.history else {}
 
 
-def _headline(best: Entry) -> str:
+def _headline(best: Validation) -> str:
     names = [name for name in ("AP", "AP50", "AP75") if name in best]
     figures = ", ".join(f"{name} {'n/a' if best[name] is None else format(best[name], '.3f')}" for name in names)
     return f"Best validation, at epoch {best['epoch']}: {figures}"

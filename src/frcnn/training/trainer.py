@@ -1,20 +1,42 @@
-"""From the `trainer` keys to Lightning's Trainer."""
+"""Lightning's Trainer for a run of ours: its arguments, callbacks and loggers."""
 
+import gc
 import logging
 import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from pathlib import Path
 
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from frcnn import terminal
 from frcnn.config.settings import TrainSettings
 from frcnn.data.sampler import limited
-from frcnn.data.tiles import Crops
+from frcnn.data.tiles import training_crops
 from frcnn.datasets.dataset import Dataset
 from frcnn.errors import UserError
-from frcnn.training.history import VALIDATION_LOSS
+from frcnn.hardware.cluster import lightning_environment
+from frcnn.hardware.devices import devices_of
+from frcnn.hardware.resources import explained_faults, share_threads
+from frcnn.ops.machine import keep_freed_memory
+from frcnn.runs.moving_folder import MovingFolder
+from frcnn.runs.plan import Plan
+from frcnn.training.callbacks.budget import Budget
+from frcnn.training.callbacks.checkpoint import CheckpointFiles, Saving
+from frcnn.training.callbacks.collectives import FewerCollectives
+from frcnn.training.callbacks.progress import Progress
+from frcnn.training.callbacks.stopping import Stopping, StopRequests
+from frcnn.training.callbacks.throughput import Throughput
+from frcnn.training.callbacks.tracking import Tracking
+from frcnn.training.loggers import configured_loggers
+from frcnn.training.module import DetectorModule
+from frcnn.training.parts import Parts
+from frcnn.training.validation import VALIDATION_LOSS
 
 _PASSED_ON = (
     *("accelerator", "devices", "num_nodes", "strategy", "precision", "sync_batchnorm"),
@@ -41,7 +63,7 @@ _LOG_LEVELS = {
 }
 
 
-def spelled_out(settings: TrainSettings) -> TrainSettings:
+def expand_fast_dev_run(settings: TrainSettings) -> TrainSettings:
     """With the keys that trainer.fast_dev_run stands for."""
     if not (batches := int(settings.trainer.fast_dev_run)):
         return settings
@@ -50,23 +72,57 @@ def spelled_out(settings: TrainSettings) -> TrainSettings:
     return settings.updated({f"trainer.{key}": value for key, value in changes.items()})
 
 
-def trainer_arguments(settings: TrainSettings, dataset: Dataset) -> dict[str, Any]:
+def build_trainer(
+    settings: TrainSettings, dataset: Dataset, callbacks: list[Callback], loggers: list[Logger]
+) -> Trainer:
     """The other `trainer` keys are carried out by our callbacks, which keeps a resume exact."""
     trainer = settings.trainer
-    return {name: getattr(trainer, name) for name in _PASSED_ON} | {
-        "max_epochs": trainer.max_epochs or -1,
-        "max_steps": trainer.max_steps or -1,
-        "limit_train_batches": _epoch_batches(settings, dataset),
-        "limit_val_batches": _batches(settings, len(dataset.splits["val"]), trainer.limit_val_batches),
-        "default_root_dir": settings.run_dir,
-        "num_sanity_val_steps": 0,
-        "enable_autolog_hparams": False,
-    }
+    return Trainer(
+        **{name: getattr(trainer, name) for name in _PASSED_ON},
+        max_epochs=trainer.max_epochs or -1,
+        max_steps=trainer.max_steps or -1,
+        limit_train_batches=_epoch_batches(settings, dataset),
+        limit_val_batches=_batches(settings, len(dataset.splits["val"]), trainer.limit_val_batches),
+        default_root_dir=settings.run_dir,
+        num_sanity_val_steps=0,
+        enable_autolog_hparams=False,
+        enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
+        callbacks=callbacks,
+        logger=loggers,
+        plugins=[CheckpointFiles(), lightning_environment()],
+    )
+
+
+def build_callbacks(
+    module: DetectorModule, plan: Plan, parts: Parts, folder: MovingFolder, stops: StopRequests, *, is_first: bool
+) -> list[Callback]:
+    trainer, throughput = module.settings.trainer, Throughput(module)
+    callbacks = [Stopping(module), stops, throughput, Saving(module, folder, stops)]
+    if len(devices_of(trainer)) * trainer.num_nodes > 1:
+        callbacks.append(FewerCollectives(module))
+    if trainer.budget is not None and trainer.max_steps is None:
+        callbacks.append(Budget(module, folder, throughput, started=plan.started))
+    if is_first:
+        has_own_bar = any(isinstance(callback, ProgressBar) for callback in parts.callbacks)
+        bar = terminal.console.is_interactive and trainer.enable_progress_bar and not has_own_bar
+        callbacks += [Progress(module, throughput, bar=bar), Tracking(module, throughput)]
+    return [*parts.callbacks, *callbacks]
+
+
+def build_loggers(settings: TrainSettings, plan: Plan, parts: Parts, folder: MovingFolder) -> list[Logger]:
+    if settings.trainer.logger is False:
+        return []
+    if parts.only_own_loggers:
+        return list(parts.loggers)
+    resumed_at = None if plan.saved is None else plan.saved.step
+    return [*configured_loggers(plan.settings, folder, resumed_at=resumed_at), *parts.loggers]
 
 
 def _epoch_batches(settings: TrainSettings, dataset: Dataset) -> int:
     train, tile = dataset.splits["train"], settings.data.tile
-    return _batches(settings, len(train if tile is None else Crops(train, tile)), settings.trainer.limit_train_batches)
+    return _batches(
+        settings, len(train if tile is None else training_crops(train, tile)), settings.trainer.limit_train_batches
+    )
 
 
 def _batches(settings: TrainSettings, images: int, limit: int | float | None) -> int:
@@ -98,7 +154,24 @@ def check_validation(settings: TrainSettings, dataset: Dataset) -> None:
 
 
 @contextmanager
-def explained_callbacks() -> Iterator[None]:
+def training_process(settings: TrainSettings) -> Iterator[MovingFolder]:
+    """Tunes this process for training, explains its faults, and follows the run's folder if it is moved."""
+    gc.collect()  # a trainer and its module refer to each other, so an earlier run's weights may still be here
+    keep_freed_memory()
+    share_threads(len(devices_of(settings.trainer)))
+    torch.manual_seed(settings.seed)  # for the layers that a subclass of the module adds
+    run_dir = Path(settings.run_dir or "")
+    with (
+        _known_notices_silenced(),
+        explained_faults(settings, run_dir),
+        _explained_callbacks(),
+        MovingFolder(run_dir) as folder,
+    ):
+        yield folder
+
+
+@contextmanager
+def _explained_callbacks() -> Iterator[None]:
     """Lightning's own words for a callback that does not fit the run, without the traceback."""
     try:
         yield
@@ -109,7 +182,7 @@ def explained_callbacks() -> Iterator[None]:
 
 
 @contextmanager
-def known_notices_silenced() -> Iterator[None]:
+def _known_notices_silenced() -> Iterator[None]:
     with warnings.catch_warnings(), ExitStack() as restore:
         for message in _KNOWN_WARNINGS:
             warnings.filterwarnings("ignore", message=message)

@@ -1,5 +1,6 @@
-"""Scoring a pass over a split: each image counts once, whichever rank saw it."""
+"""Scoring a pass over a split, where each image counts once whichever rank saw it, and comparing validations."""
 
+import math
 from typing import NamedTuple
 
 from frcnn.datasets.catalog import Catalog
@@ -9,6 +10,9 @@ from frcnn.evaluation.results import Results, class_places, joined, relabelled
 from frcnn.evaluation.thresholds import Threshold, class_thresholds, default_threshold
 from frcnn.hardware import ranks
 from frcnn.model.structures import Detections
+from frcnn.runs.checkpoint import Validation
+
+VALIDATION_LOSS = "val_loss"
 
 
 class Validated(NamedTuple):
@@ -23,6 +27,11 @@ class Scores(NamedTuple):
     threshold: Threshold  # what the model is used with by default
     class_thresholds: dict[str, float]
     loss: float | None
+
+    @property
+    def overall(self) -> dict[str, float | None]:
+        figures = {name: value for name, value in self.metrics.items() if name.startswith(("AP", "AR", "VOC"))}
+        return figures if self.loss is None else figures | {VALIDATION_LOSS: self.loss}
 
 
 def score_pass(
@@ -43,3 +52,15 @@ def score_pass(
     figures = ranks.gather(figures)[0]
     assert figures is not None
     return Scores(results, *figures, loss=sum(losses) / len(losses) if losses else None)
+
+
+def merit(entry: Validation, monitor: str) -> float:
+    """The monitored figure, signed so that more is better."""
+    if (value := entry.get(monitor)) is None:
+        return -math.inf
+    return -value if monitor == VALIDATION_LOSS else value
+
+
+def validations_since_gain(history: list[Validation], monitor: str) -> int:
+    merits = [merit(entry, monitor) for entry in history if entry.get(monitor) is not None]
+    return len(merits) - 1 - merits.index(max(merits)) if merits else 0

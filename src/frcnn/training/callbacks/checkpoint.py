@@ -22,9 +22,9 @@ from frcnn.runs.description import about
 from frcnn.runs.folder import IN_TRAINING
 from frcnn.runs.moving_folder import MovingFolder
 from frcnn.training.best import Best, read_best, write_final_files
-from frcnn.training.callbacks.signals import StopRequests
-from frcnn.training.history import merit
+from frcnn.training.callbacks.stopping import StopRequests
 from frcnn.training.module import DetectorModule
+from frcnn.training.validation import merit
 
 _OUR_ENTRIES = ("state_dict", "current_model_state", "optimizer_states", "loops", "frcnn", "callbacks")
 
@@ -111,7 +111,7 @@ class Saving(CheckpointCallback):
         module, monitor = self._module, self._settings.monitor
         assert module.scores is not None
         assert module.data.val is not None
-        entry = module.history.entries[-1]
+        entry = module.state.history[-1]
         is_lost = self._enabled and ranks.gather(not (self._run.path / "checkpoints" / BEST).exists())[0]
         if self.best is None or is_lost or merit(entry, monitor) >= merit(self.best.entry, monitor):
             self.best = Best(entry, module.scores.metrics, module.scores.results)
@@ -132,10 +132,10 @@ class Saving(CheckpointCallback):
         if trainer.is_global_zero:
             module = self._module
             step = self.best.entry["step"] if self.best else module.global_step
-            head = about(replace(module.state, config=module.settings.plain, step=step))
+            head = about(replace(module.state, step=step))
             if module.data.val is not None:
                 head["Scored on"] = module.data.dataset.describe_split("val")
-            write_final_files(self._run.for_saving(), self.best, module.data.val, module.history.entries, head)
+            write_final_files(self._run.for_saving(), self.best, module.data.val, module.state.history, head)
         self._module.state.finished = True
         self._save_last(trainer)
 
@@ -166,7 +166,7 @@ class Saving(CheckpointCallback):
 
     def _position(self) -> tuple[int, bool, bool]:
         step = self._module.global_step
-        return step, self._module.history.has(step), self._module.state.finished
+        return step, self._module.state.has_validated(step), self._module.state.finished
 
     def _save_last(self, trainer: Trainer) -> None:
         position = self._position()

@@ -18,8 +18,8 @@ from frcnn.hardware.resources import describe_device, peak_memory
 from frcnn.reporting.summary import format_figure
 from frcnn.terminal import plural
 from frcnn.training.callbacks.throughput import Throughput
-from frcnn.training.history import VALIDATION_LOSS
 from frcnn.training.module import DetectorModule
+from frcnn.training.validation import VALIDATION_LOSS
 
 _REDRAW_SECONDS = 0.5
 _LINE_SECONDS = 15
@@ -95,12 +95,12 @@ class Progress(Callback):
             self._show(f"{self._epoch()}  validating {done}/{images}{self._storing()}", done / images)
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
-        entry = self._module.history.entries[-1]
+        entry = self._module.state.history[-1]
         names = dict.fromkeys(["loss", VALIDATION_LOSS, "AP", "AP50", self._module.settings.checkpoint.monitor])
         self._conclude(trainer, [f"{name} {format_figure(entry[name])}" for name in names if name in entry])
 
     def on_train_epoch_end(self, trainer: Trainer, _: Any) -> None:
-        if not self._module.history.has(trainer.global_step) and self._losses:
+        if not self._module.state.has_validated(trainer.global_step) and self._losses:
             self._conclude(trainer, [f"loss {sum(self._mean_losses().values()):.3f}"])
         if trainer.should_stop and self._module.data.val is not None:
             self._show("writing the report", 1.0, always=True)
@@ -146,7 +146,7 @@ class Progress(Callback):
             return ""
         self._features_shown, pictures = store.computed, len(data.train) + len(data.val or ())
         stored = store.computed * self._module.trainer.world_size
-        return f"  features stored {f'{stored} tiles' if data.tile else f'{min(stored, pictures)}/{pictures}'}"
+        return f"  features stored {f'{stored} tiles' if data.batches.crops else f'{min(stored, pictures)}/{pictures}'}"
 
     def _is_due(self) -> bool:
         now = time.monotonic()

@@ -1,9 +1,9 @@
-"""One job from its settings to its closing lines: choose the run, check the machine, read the data, fit."""
+"""Before the first step: choose the run, check the machine, read the data, lock the folder, start the ranks."""
 
 import functools
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,57 +18,85 @@ from frcnn.errors import UserError
 from frcnn.hardware.cluster import Cluster, Rendezvous, detect_cluster, idle_tasks, join_ranks
 from frcnn.hardware.devices import check_own_device, checked_devices, devices_of
 from frcnn.hardware.launch import launch_ranks
+from frcnn.legacy.training import with_imports
 from frcnn.runs import changes, folder
-from frcnn.runs.identity import without_notes
-from frcnn.runs.moving_folder import MovingFolder
-from frcnn.runs.plan import Plan, Saved
+from frcnn.runs.checkpoint import RunState
+from frcnn.runs.identity import as_requested, without_notes
+from frcnn.runs.plan import Plan
 from frcnn.runs.resuming import choose_run
 from frcnn.training.derive import with_derived
 from frcnn.training.exposure import with_exposure
-from frcnn.training.fit import fit
 from frcnn.training.optim import check_arguments
 from frcnn.training.parts import Parts
 from frcnn.training.placement import checked_trainer, reset_device_settings
-from frcnn.training.summary import Run, close_finished, close_run
-from frcnn.training.trainer import check_validation, spelled_out
+from frcnn.training.trainer import check_validation, expand_fast_dev_run
 
-# Runs in two threads would share the random generators and the log, and a folder's lock does not tell them apart.
+# Runs in two threads would share the log and the signals, and a folder's lock does not tell them apart.
 _one_at_a_time = threading.RLock()
 
+Fit = Callable[[int, Rendezvous | None], None]  # one rank's training
 
-def train(job: Job[TrainSettings], parts: Parts) -> Run:
-    """`job` is as `as_requested` returns it."""
+
+@contextmanager
+def prepared_run(job: Job[TrainSettings], parts: Parts) -> Iterator[tuple[Plan, Dataset | None, Parts]]:
+    """The run with all its settings derived, while its folder is locked. A finished one has no dataset."""
     with _one_at_a_time, ExitStack() as held:
-        cluster = detect_cluster()
+        job, cluster = held.enter_context(with_imports(as_requested(job))), detect_cluster()
         rendezvous = None if cluster is None else join_ranks(cluster)
         if rendezvous is not None and rendezvous.cluster.rank > 0:
-            return _follow(rendezvous, parts)
+            yield _received(rendezvous, parts)
+            return
         last_of_all = held.enter_context(ExitStack())
         transcript = held.enter_context(folder.Transcript())
         with nullcontext() if rendezvous is None else rendezvous.planning():
             _say_idle_tasks()
-            plan = choose_run(job)
+            plan, dataset = choose_run(job), None
             _say_kept_settings(plan, job)
             found = folder.present(Path(plan.settings.run_dir) if plan.settings.run_dir else None)
-            is_finished = plan.is_finished
-            if is_finished:
+            if plan.is_finished:
                 _check_nothing_is_asked(plan)
             else:
                 plan, dataset, parts = _prepare(plan, job.overrides, parts, cluster, held)
         if rendezvous is not None:
-            rendezvous.publish(plan.as_message() | {"is_finished": is_finished})
-        if plan.saved is not None and is_finished:
-            return close_finished(plan.saved, parts.backbone)
+            rendezvous.publish({"plan": plan.as_message(), "trains": dataset is not None})
+        if dataset is not None:
+            last_of_all.enter_context(folder.discarded_if_refused(plan.run_dir, keep=found))
+            transcript.keep_in(plan.run_dir)
+        yield plan, dataset, parts
 
-        last_of_all.enter_context(folder.discarded_if_refused(plan.run_dir, keep=found))
-        run_folder = held.enter_context(MovingFolder(plan.run_dir))
-        transcript.keep_in(plan.run_dir)
-        ranks = len(devices_of(plan.settings.trainer))
-        if cluster is None and ranks > 1:
-            launch_ranks(functools.partial(_fit_launched, plan, dataset, parts), ranks)
-        else:
-            fit(plan, dataset, parts, 0, rendezvous)
-        return close_run(run_folder.path, plan.settings, dataset, parts.backbone, suggest=job.swept is None)
+
+def run_on_each_rank(fit: Fit, plan: Plan) -> None:
+    """In this process, unless there are several devices and no launcher has started a process for each."""
+    if (cluster := detect_cluster()) is not None:
+        fit(cluster.rank, join_ranks(cluster))
+    elif (ranks := len(devices_of(plan.settings.trainer))) > 1:
+        launch_ranks(functools.partial(_fit_launched, fit, plan), ranks)
+    else:
+        fit(0, None)
+
+
+def _fit_launched(fit: Fit, plan: Plan, rank: int) -> None:
+    with folder.Transcript() as transcript:
+        if rank == 0:
+            transcript.keep_in(plan.run_dir)
+        check_own_device(plan.settings.trainer, rank)
+        fit(rank, None)
+
+
+def _received(rendezvous: Rendezvous, parts: Parts) -> tuple[Plan, Dataset | None, Parts]:
+    """The other ranks of torchrun or srun get the first one's plan."""
+    terminal.console.quiet = True
+    cluster, message = rendezvous.cluster, rendezvous.receive()
+    plan = Plan.from_message(message["plan"])
+    if not message["trains"]:
+        return plan, None, parts
+    with rendezvous.planning():
+        check_own_device(checked_devices(plan.settings.trainer), cluster.local_rank)
+        if plan.resume_from is not None and not plan.resume_from.is_file():
+            raise UserError(
+                f"rank {cluster.rank} cannot see {plan.resume_from}.\nPut runs_dir on storage that all nodes share."
+            )
+        return plan, open_dataset(plan.settings.data.plain), parts.completed(plan.settings)
 
 
 def _prepare(
@@ -77,10 +105,10 @@ def _prepare(
     """Everything that can be refused is, before a folder is made or changed."""
     if plan.settings.run_dir is not None:
         folder.claim(plan.run_dir, overwrite=plan.settings.overwrite)
-    if plan.saved is not None:
-        if plan.saved.is_own:
+    if plan.saved and plan.resume_from:
+        if plan.is_own:
             held.enter_context(folder.locked(plan.run_dir, overwrite=plan.settings.overwrite))
-        _announce(plan, plan.saved)
+        _announce(plan, plan.saved, plan.resume_from)
     _check_settings(plan, typed)
     plan = reset_device_settings(plan, typed, cluster)
     settings = plan.settings.updated({"trainer": checked_trainer(plan.settings, typed, cluster).plain})
@@ -93,7 +121,7 @@ def _prepare(
     if settings.trainer.budget is not None and settings.optim.schedule == "cosine":
         terminal.say("With trainer.budget the schedule is optim.schedule=trapezoid: a cosine needs the length at once.")
         settings = settings.updated({"optim.schedule": "trapezoid"})
-    check_validation(spelled_out(settings), dataset)
+    check_validation(expand_fast_dev_run(settings), dataset)
 
     run_dir = _lock_folder(plan, dataset, held)
     settings = without_notes(settings).updated({"run_dir": str(run_dir.absolute())})
@@ -106,39 +134,13 @@ def _lock_folder(plan: Plan, dataset: Dataset, held: ExitStack) -> Path:
     settings = plan.settings
     if settings.run_dir is not None:  # what is in the way has been allowed, unless it turns out to be an input
         folder.claim(plan.run_dir, overwrite=True, inputs=_inputs(settings, dataset))
-    if plan.saved is not None and plan.saved.is_own:
+    if plan.is_own:
         return plan.run_dir
     run_dir = plan.run_dir if settings.run_dir else folder.create_folder(Path(settings.runs_dir), _label(settings))
     held.enter_context(folder.locked(run_dir, overwrite=settings.overwrite))
     if any(run_dir.glob("checkpoints/*.ckpt")):  # another process was quicker
         folder.refuse_if_occupied(run_dir)
     return run_dir
-
-
-def _fit_launched(plan: Plan, dataset: Dataset, parts: Parts, rank: int) -> None:
-    with folder.Transcript() as transcript:
-        if rank == 0:
-            transcript.keep_in(plan.run_dir)
-        check_own_device(plan.settings.trainer, rank)
-        fit(plan, dataset, parts, rank)
-
-
-def _follow(rendezvous: Rendezvous, parts: Parts) -> Run:
-    """What the other ranks of torchrun or srun do."""
-    terminal.console.quiet = True
-    cluster, message = rendezvous.cluster, rendezvous.receive()
-    is_finished, plan = message.pop("is_finished"), Plan.from_message(message)
-    if plan.saved is not None and is_finished:
-        return Run.read(plan.saved.folder, "finished earlier", parts.backbone)
-    with rendezvous.planning():
-        check_own_device(checked_devices(plan.settings.trainer), cluster.local_rank)
-        if plan.resume_from is not None and not plan.resume_from.is_file():
-            raise UserError(
-                f"rank {cluster.rank} cannot see {plan.resume_from}.\nPut runs_dir on storage that all nodes share."
-            )
-        parts, dataset = parts.completed(plan.settings), open_dataset(plan.settings.data.plain)
-    fit(plan, dataset, parts, cluster.rank, rendezvous)
-    return Run.read(plan.run_dir, None, parts.backbone)
 
 
 def _say_idle_tasks() -> None:
@@ -163,14 +165,14 @@ def _say_kept_settings(plan: Plan, job: Job[TrainSettings]) -> None:
         )
 
 
-def _announce(plan: Plan, saved: Saved) -> None:
-    if saved.is_own:
-        terminal.say(f"Resuming run {shell.short_path(saved.file.parents[1])} with its own config.")
+def _announce(plan: Plan, saved: RunState, file: Path) -> None:
+    if plan.is_own:
+        terminal.say(f"Resuming run {shell.short_path(plan.run_dir)} with its own config.")
     else:
-        terminal.say(f"Forking a new run from {shell.short_path(saved.file)}, with its config.")
+        terminal.say(f"Forking a new run from {shell.short_path(file)}, with its config.")
     for key in plan.changes:
         if not within(key, "choices"):
-            terminal.say(f"Changed: {changes.describe_change(key, saved.state.requested, plan.changes)}")
+            terminal.say(f"Changed: {changes.describe_change(key, saved.requested, plan.changes)}")
     if (limit := plan.settings.trainer.max_time) is not None and "trainer.max_time" not in plan.changes:
         terminal.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null ends it.")
 
@@ -197,7 +199,7 @@ def _check_settings(plan: Plan, typed: Config) -> None:
             raise UserError(f"weights: {settings.weights} is not a file.\nGive a checkpoint, a state dict, or coco.")
     elif plan.is_past_end:
         raise UserError(
-            f"the run is at epoch {plan.saved.epoch}, step {plan.saved.state.step}, "
+            f"the run is at epoch {plan.saved.epoch}, step {plan.saved.step}, "
             "which is past the end that is now asked for.\n"
             "Raise trainer.max_epochs or trainer.max_steps, or leave them out."
         )
@@ -206,21 +208,21 @@ def _check_settings(plan: Plan, typed: Config) -> None:
 def _open_data(plan: Plan) -> Dataset:
     root = plan.settings.data.root
     if plan.saved is not None and root is not None and "data.root" not in plan.changes and not Path(root).exists():
-        run = shell.join(shell.override("run_dir", plan.saved.file.parents[1])) + " " if plan.saved.is_own else ""
+        run = shell.join(shell.override("run_dir", plan.run_dir)) + " " if plan.is_own else ""
         raise UserError(f"this run's data is no longer at {root}.\nSay where it is now: add {run}data.root=FOLDER")
     dataset = open_dataset(plan.settings.data.plain)
-    if plan.saved is not None:
+    if plan.saved and plan.resume_from:
         fingerprints = {split: catalog.fingerprint() for split, catalog in dataset.splits.items()}
-        changes.check_data(plan.saved.state, dataset.splits["train"].classes, fingerprints, plan.saved.file)
+        changes.check_data(plan.saved, dataset.splits["train"].classes, fingerprints, plan.resume_from)
     return dataset
 
 
 def _check_nothing_is_asked(plan: Plan) -> None:
-    assert plan.saved is not None
+    assert plan.resume_from is not None
     futile = [key for key in plan.changes if is_identity(key) and not within(key, "choices", *DATA_PATH_KEYS)]
     if futile:
         raise UserError(
-            f"the run of {shell.short_path(plan.saved.file)} has finished, so a change to {', '.join(futile)} would "
+            f"the run of {shell.short_path(plan.resume_from)} has finished, so a change to {', '.join(futile)} would "
             "have no effect.\nRaise trainer.max_epochs as well, or leave out ckpt_path and run_dir to start a new run."
         )
     if plan.changes.keys() & DATA_PATH_KEYS:
