@@ -84,6 +84,7 @@ class VideoReader:
         self.is_live = not isinstance(source, Path) and not has_end
         self._undecodable = self._damaged = 0
         self._first_packet, self._last_packet = math.inf, -math.inf  # the times of the frames that they hold
+        self._last_dts, self._has_restarted = -math.inf, False
         self._ends: dict[int, float] = {}  # how far each of the container's streams has come
 
     @property
@@ -105,7 +106,7 @@ class VideoReader:
             yield frame._replace(seconds=times[-1])
         if not times:
             raise VideoError(f"Cannot read {self.name}: no frame of it can be decoded.")
-        self._warn_of_losses(times, start)
+        self._warn_of_losses(sorted(times), start)
         self._check_end()
 
     def decoded(self) -> Iterator[Frame]:
@@ -115,12 +116,11 @@ class VideoReader:
             for packet in self._packets():
                 for stored in self._decode(packet):
                     stamp = stored.dts if self._format == "avi" else stored.pts  # AVI stores no times for showing
-                    stated = None if stamp is None else float(stamp * self._stream.time_base) + shift
-                    if stated is not None and stated > seconds:
-                        seconds = stated
-                    else:
-                        seconds = seconds + 1 / self.rate if number else 0.0
-                        shift += 0 if stated is None else seconds - stated
+                    following = seconds + 1 / self.rate if number else 0.0
+                    stated = following if stamp is None else float(self._seconds(stamp)) + shift
+                    if stated <= seconds and self._has_restarted:  # else damage has only upset the order
+                        shift, stated, self._has_restarted = shift + following - stated, following, False
+                    seconds = stated
                     if (stored.key_frame or not number) and (matrix := stored.side_data.get("DISPLAYMATRIX")):
                         orientation = Orientation.of_matrix(bytes(matrix))
                     self._damaged += stored.is_corrupt
@@ -158,8 +158,12 @@ class VideoReader:
             if index == self._stream.index and self._format != "avi":
                 time = float(stamp * packet.time_base)
                 self._first_packet, self._last_packet = min(self._first_packet, time), max(self._last_packet, time)
+        if index != self._stream.index:
+            return ()
+        if packet.dts is not None:
+            self._last_dts, self._has_restarted = packet.dts, self._has_restarted or packet.dts < self._last_dts
         try:
-            return packet.decode() if index == self._stream.index else ()
+            return packet.decode()
         except self._av.FFmpegError:  # the next key frame mends it
             self._undecodable += 1
             return ()
@@ -219,7 +223,7 @@ class VideoReader:
 def find_gaps(times: Sequence[float], first: float, last: float, *, usual_step: float) -> list[Gap]:
     """The frames missing between the times `first` and `last`. Where the rate varies, a pause is no gap."""
     steps = np.diff(times)
-    step = float(np.median(steps)) if len(steps) else usual_step
+    step = (float(np.median(steps)) if len(steps) else 0) or usual_step
     # Rounded down from three quarters, since an interlaced frame's second field comes half a step after it.
     before, after = (int(max(seconds, 0) / step + 0.25) for seconds in (times[0] - first, last - times[-1]))
     gaps = [Gap(times[0], before)]
