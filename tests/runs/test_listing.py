@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import frcnn
+from frcnn.cli.sweep_table import close_training
 from frcnn.config.dotted import updated
 from frcnn.runs.checkpoint import read_checkpoint, read_outline, write_checkpoint
 from frcnn.runs.folder import is_in_use, locked
@@ -23,13 +24,14 @@ def add_run(trained_run, frcnn_cli):
     """Saves a run with this AP and these typed keys. It has no weights, so nothing can read them."""
     template = read_outline(trained_run / "checkpoints/best.ckpt")
 
-    def add(name, ap, keys=None, *, labels="a", **facts):
+    def add(name, ap, keys=None, *, labels="a", scored=None, **facts):
         folder, keys = Path("runs", name), keys or {}
         requested = updated(template["frcnn"]["requested"], keys)
         requested["chosen"] = [*requested["chosen"], *keys]
         scores = {"AP": ap, "AP50": 2 * ap}
         facts = {"finished": True, "history": [{"step": 80, **scores}], "data_fingerprint": {"val": labels}} | facts
         checkpoint = {"frcnn": template["frcnn"] | facts | {"requested": requested}, "state_dict": {}}
+        checkpoint |= {"validation": {"fingerprint": scored}} if scored else {}
         for file in ("best.ckpt", "last.ckpt"):
             write_checkpoint(checkpoint | {"global_step": 80, "training_seconds": 3725}, folder / "checkpoints" / file)
         (folder / "metrics.json").write_text(json.dumps(scores))
@@ -71,6 +73,48 @@ def test_scores_on_changed_labels_are_not_ranked_together(add_run):
     add_run("a", 0.3, {"data.root": "/cells"})
     add_run("b", 0.1, {"data.root": "/cells"}, labels="mended")
     assert [(row["data"], row["best"]) for row in frcnn.list_runs()] == [("cells (1)", True), ("cells (2)", True)]
+
+
+@pytest.mark.parametrize(
+    ("doubtful", "caveat"),
+    [
+        ({"scored": "two images"}, "part of val"),
+        ({"keys": {"trainer.limit_val_batches": 1}}, "part of val"),
+        ({"data_fingerprint": {"train": "a", "val": "a"}}, "scored on train"),
+    ],
+)
+def test_a_score_that_is_not_of_the_validation_split_never_beats_one_that_is(add_run, doubtful, caveat):
+    add_run("doubtful", 0.4, **doubtful)
+    assert [row["best"] for row in frcnn.list_runs()] == [False]
+    add_run("whole", 0.2, {"trainer.limit_val_batches": 1000}, scored="a")
+    first, second = frcnn.list_runs()
+    assert [(row["run"], row["best"]) for row in (first, second)] == [("runs/whole", True), ("runs/doubtful", False)]
+    assert second["data"] == f"{first['data']}, {caveat}"
+
+
+def test_losses_of_different_models_are_not_ranked(add_run):
+    for name, ap, loss in (("a", 0.2, 0.1), ("b", 0.3, 0.9)):
+        add_run(name, ap, {"checkpoint.monitor": "val_loss", "model.name": name}, history=[{"val_loss": loss}])
+    assert frcnn.list_runs()[0]["run"] == "runs/b"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ({"ap": 0.2}, {"ap": 0.3}, "is job 1. To use it: ckpt_path=runs/1/checkpoints/best.ckpt"),
+        ({"ap": 0.2, "scored": "part"}, {"ap": 0.3, "scored": "part"}, "part of val is job 1"),
+        ({"ap": 0.2, "scored": "part"}, {"ap": 0.3, "scored": "other part"}, "There is no winner"),
+        ({"ap": 0.0}, {"ap": 0.001}, "There is no winner"),
+        ({"ap": 0.2}, {"ap": 0.3, "labels": "other"}, "Job 1 has no rival"),
+    ],
+)
+def test_a_sweeps_winner_has_learnt_something_and_beaten_its_like(add_run, capsys, first, second, expected):
+    folders = [add_run(str(job), **options) for job, options in enumerate((first, second))]
+    records = [{"job": job, "folder": str(each), "state": "finished", "swept": {}} for job, each in enumerate(folders)]
+    close_training(records, Path("sweep"), overwrite=False)
+    output = capsys.readouterr().out
+    assert expected in output
+    assert ("The winner" in output) == ("is job" in expected)
 
 
 def test_released_damaged_and_unsaved_runs_are_listed(trained_run, frcnn_cli):

@@ -34,16 +34,30 @@ def close_training(records: list[Record], folder: Path, *, overwrite: bool) -> N
         {"job": record["job"]} | row | {"state": record["state"]} | _unlisted(record, row) for record, row in pairs
     ]
     terminal.say("\n" + listing.table(rows) + "\n")
-    for row in rows:
-        if row.get("best"):
-            path = shell.join(shell.override("ckpt_path", runs[row["run"]].best))
-            terminal.say(f"* The winner on {row['data']} is job {row['job']}. To use it: {path}", style="bold")
+    _say_winners([row for row in rows if row.get("AP") is not None], runs)
     if runs:
         try:
             OutputFolder(folder, overwrite=overwrite).write(folder / TABLE, listing.as_csv(rows))
             terminal.say(f"The table is in {shell.short_path(folder / TABLE)}")
         except (UserError, RunError) as error:  # which must not hide how the sweep itself ended
             terminal.warn(f"the table was not saved: {error}")
+
+
+def _say_winners(scored: list[listing.Row], runs: dict[str, listing.SavedRun]) -> None:
+    """A job wins only against others with the same validation data."""
+    if scored and not any(row["best"] for row in scored):
+        terminal.say(f"There is no winner. {listing.legend(scored)}", style="bold")
+    for row in (row for row in scored if row["best"]):
+        others = [each for each in scored if each["run"] != row["run"]]
+        rival = next((each for each in others if each["data"] == row["data"]), None)
+        path = shell.join(shell.override("ckpt_path", runs[row["run"]].best))
+        if others and rival is None:
+            terminal.say(f"* Job {row['job']} has no rival with the same validation data. To use it: {path}")
+            continue
+        terminal.say(f"* The winner on {row['data']} is job {row['job']}. To use it: {path}", style="bold")
+        if rival is not None:
+            command = shell.command("compare", ckpt_path=[rival["run"], row["run"]])
+            terminal.say(f"  To see whether its lead is more than noise: {command}")
 
 
 def _unlisted(record: Record, row: listing.Row) -> listing.Row:

@@ -25,6 +25,7 @@ from frcnn.runs.folder import has_config, is_in_use
 
 Row = dict[str, Any]  # by column; None where a run has no such figure
 
+UNTRAINED_AP50 = 0.1  # below this a model has learnt next to nothing
 _LONGEST_SETTING = 40  # letters, in the terminal
 _FORMULA = re.compile(r"[=+@\t\r]|-(?![\d.e-]+$)")  # what a spreadsheet would run
 
@@ -58,13 +59,36 @@ class SavedRun:
         """Of its best validation."""
         metrics = json_object(newest(self.folder / "metrics.json"))
         scores = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
-        losses = [entry["val_loss"] for entry in self.saved.history if "val_loss" in entry]
-        return scores | {"val_loss": min(losses, default=None)}
+        history = self._at_best[0].history
+        return scores | {"val_loss": history[-1].get("val_loss") if history else None}
+
+    @cached_property
+    def _at_best(self) -> tuple[RunState, str | None]:
+        """Its state then, and the fingerprint of what was scored. A later resume may have changed the data."""
+        outline = read_outline(self.best)
+        return RunState.found_in(outline) or self.saved, lookup(outline, "validation.fingerprint")
 
     @property
     def validation(self) -> str | None:
-        """The same for runs whose validation pictures and labels are the same."""
-        return self.saved.data_fingerprint.get("val")
+        """The same for runs whose validation split has the same images and labels."""
+        return self._at_best[0].data_fingerprint.get("val")
+
+    @property
+    def part(self) -> str | None:
+        """The same for runs that were scored on the same part of that split; None for all of it."""
+        if (scored := self._at_best[1]) is not None:
+            return None if scored == self.validation else scored
+        limit = repr(lookup(self.requested, "trainer.limit_val_batches"))
+        return None if limit in ("None", "1.0") else limit
+
+    @property
+    def caveat(self) -> str:
+        """Why its score is not that of the validation split; empty if it is."""
+        if self.validation is None or self.scores.get("AP") is None:
+            return ""
+        if self.validation == self._at_best[0].data_fingerprint.get("train"):
+            return "scored on train"
+        return "part of val" if self.part else ""
 
     @property
     def best(self) -> Path:
@@ -96,28 +120,42 @@ def ranked_rows(runs: Sequence[SavedRun]) -> list[Row]:
     """By dataset and then best first: by the figure that all of them monitor, or else by AP."""
     monitors = {lookup(run.requested, "checkpoint.monitor") for run in runs} - {None}
     monitor = monitors.pop() if len(monitors) == 1 else "AP"
+    if monitor == "val_loss" and len({lookup(run.requested, "model.name") for run in runs}) > 1:
+        monitor = "AP"  # each model has losses of its own
 
-    def shortfall(run: SavedRun) -> float:
+    def rank(run: SavedRun) -> tuple[bool, str, float]:
         score = run.scores.get(monitor)
-        return float("inf") if score is None else score if monitor == "val_loss" else -score
+        if score is None or run.validation is None:
+            return True, "", 0
+        return False, run.caveat, score if monitor == "val_loss" else -score
 
-    datasets, settings, rows = _by_dataset(runs), _differing_settings(runs), []
-    for name, peers in datasets.items():
-        for place, run in enumerate(sorted(peers, key=shortfall)):
-            rows.append(
-                {
-                    "run": shell.short_path(run.folder),
-                    "best": place == 0 and run.scores.get(monitor) is not None,
-                    "data": name,
-                    "state": run.state,
-                    **{figure: run.scores.get(figure) for figure in ("AP", "AP50", monitor)},
-                    "steps": run.outline.get("global_step"),
-                    "seconds": run.outline.get("training_seconds"),
-                    "bytes": _size(run.folder),
-                    **settings[run.folder],
-                }
-            )
+    settings, rows = _differing_settings(runs), []
+    for name, peers in _by_dataset(runs).items():
+        peers.sort(key=rank)
+        winner = _winner([run for run in peers if not rank(run)[0]])
+        rows += [
+            {
+                "run": shell.short_path(run.folder),
+                "best": run is winner,
+                "data": f"{name}, {run.caveat}" if run.caveat else name,
+                "state": run.state,
+                **{figure: run.scores.get(figure) for figure in ("AP", "AP50", monitor)},
+                "steps": run.outline.get("global_step"),
+                "seconds": run.outline.get("training_seconds"),
+                "bytes": _size(run.folder),
+                **settings[run.folder],
+            }
+            for run in peers
+        ]
     return rows
+
+
+def _winner(ranked: Sequence[SavedRun]) -> SavedRun | None:
+    """The first, if it has learnt something. A score on a part of the split wins only where all are on that part."""
+    if not ranked or ranked[0].scores.get("AP50", 0) < UNTRAINED_AP50:
+        return None
+    is_one_part = len(ranked) > 1 and all(run.part and run.part == ranked[0].part for run in ranked)
+    return ranked[0] if is_one_part or not ranked[0].caveat else None
 
 
 def _by_dataset(runs: Sequence[SavedRun]) -> dict[str, list[SavedRun]]:
@@ -192,7 +230,9 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def legend(rows: Sequence[Row]) -> str:
-    return "* has the best validation score on its data."
+    if any(row.get("best") for row in rows):
+        return "* has the best score among the runs with the same validation images and labels."
+    return f"No run stands out: none has an AP50 of {UNTRAINED_AP50} or more on a whole validation split."
 
 
 def _cell(column: str, value: Any) -> str:
@@ -201,7 +241,7 @@ def _cell(column: str, value: Any) -> str:
     if column == "seconds":
         return f"{value // 3600}:{value // 60 % 60:02}:{value % 60:02}"
     if column == "bytes":
-        return f"{value / 1e9:.1f} GB" if value >= 1e9 else f"{value / 1e6:.0f} MB"
+        return terminal.gib(value) if value >= 2**30 else f"{value / 2**20:.0f} MiB"
     if column.startswith(("AP", "AR", "VOC", "val_loss")):
         return f"{value:.3f}"
     text = _text(value)
