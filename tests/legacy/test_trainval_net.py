@@ -41,7 +41,8 @@ def printed_config(frcnn_cli):
             "",
             {"model.name": "vgg16", "optim.lr": 0.001, "optim.bias_lr_factor": 2, "optim.weight_decay": 5e-4}
             | {"optim.milestones": [10, 22, 34], "trainer.max_epochs": 40, "trainer.accelerator": "cpu"}
-            | {"data.root": "data/VOCdevkit2007/VOC2007", "data.batch_size": 1, "data.augment.zoom": 1},
+            | {"data.root": "data/VOCdevkit2007/VOC2007", "data.batch_size": 1, "data.augment.zoom": 1}
+            | {"data.val": "test", "trainer.check_val_every_n_epoch": 40},
         ),
         (
             "--dataset coco --net res101 --ls --cag --cuda --mGPUs --bs 16 --lr 1e-2 --lr_decay_step 4 --epochs 6",

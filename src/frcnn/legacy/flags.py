@@ -189,6 +189,8 @@ def _note_idle(flags: Flags, result: Translation, names: tuple[str, ...], when: 
 def _add_data(flags: Flags, result: Translation) -> None:
     if not any(override.lstrip("+").startswith(("data=", "data.root=")) for override in flags.overrides):
         result.keys |= _coco() if flags.dataset == "coco" else _voc(with_2012=flags.dataset == "pascal_voc_0712")
+        if flags.dataset != "coco":  # or the test split would choose best.ckpt, and flatter its score
+            result.keys["trainer.check_val_every_n_epoch"] = result.keys["trainer.max_epochs"]
     result.keys |= {"data.batch_size": flags.bs, "data.num_workers": flags.nw}
 
 
