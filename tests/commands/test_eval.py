@@ -160,8 +160,8 @@ def test_a_models_cap_is_raised_for_crowded_images_unless_it_was_chosen(frcnn_cl
     ]
     labels_file(root).write_text(json.dumps(labels))
     arguments = ["eval", best, f"data.val={labels_file(root)}", "out=."]
-    assert "model.max_detections=200 is used" in frcnn_cli(*arguments).output
-    assert read(tmp_path / "metrics.json")["max_detections"] == 200
+    assert "model.max_detections=300 is used" in frcnn_cli(*arguments).output
+    assert read(tmp_path / "metrics.json")["max_detections"] == 300
     assert "reached model.max_detections=100" in frcnn_cli(*arguments, "model.max_detections=100").output
 
 

@@ -77,7 +77,7 @@ def test_a_crowded_image_scores_as_in_stock_pycocotools_with_the_same_cap():
     assert [metrics[name] for name in names] == pytest.approx(stock_figures(catalog, results, 200)[1:], abs=1e-10)
 
 
-@pytest.mark.parametrize(("objects", "cap"), [(60, 100), (90, 180), (300, 600)])
+@pytest.mark.parametrize(("objects", "cap"), [(100, 100), (101, 300), (300, 600)])
 def test_a_results_file_gets_cocos_cap_unless_the_labels_are_crowded(objects, cap):
     assert cap_for_results(*crowd(objects)) == cap
 

@@ -58,12 +58,14 @@ def rounded(figure: float) -> float:
 
 
 def resampled_ap(
-    catalog: Catalog, models: Sequence[Results], *, max_detections: int, resamples: int = 1000
+    catalog: Catalog, models: Sequence[Results], *, max_detections: int, resamples: int | None = None
 ) -> list[dict[str, np.ndarray]]:
     """For each model, (1 + R, C) values of each figure: on the images as they are, then on resamples.
 
     All models get the same resamples, so that their difference is paired. NaN where a class has no object.
     """
+    if resamples is None:  # with many objects the interval is narrow, and each resample is slow
+        resamples = int(np.clip(5_000_000 // max(1, len(catalog.boxes)), 200, 1000))
     matches = [coco_matches(catalog, results, max_detections) for results in models]
     longest = max([len(catalog), *(len(each.images) for by_class in matches for each in by_class)])
     at_once = max(1, _CELLS_AT_ONCE // longest)

@@ -1,11 +1,11 @@
 """The content of metrics.json."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from frcnn.data.object_sizes import needed_detections
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, analyse
 from frcnn.evaluation.intervals import ap_interval, resampled_ap, rounded
@@ -24,7 +24,6 @@ Metrics = dict[str, Any]
 
 _MEAN_NAMES = {"VOC07_AP": "VOC07_mAP", "VOC_AP": "VOC_mAP"}
 _CLASS_FIGURES = ("AP", "AP50", "AP75", "VOC07_AP", "VOC_AP")
-_HEADROOM = 1.5  # detections for each object of the fullest image; COCO's own validation labels stay within 100
 
 
 def score(catalog: Catalog, results: Results, *, max_detections: int) -> Metrics:
@@ -84,15 +83,15 @@ def objects_by_image(catalog: Catalog) -> np.ndarray:
     return np.bincount(catalog.box_images()[~catalog.ignored], minlength=len(catalog))
 
 
-def crowd_cap(catalog: Catalog) -> int:
-    """A cap that leaves room in the fullest image; at least COCO's."""
-    return max(COCO_MAX_DETECTIONS, math.ceil(_HEADROOM * objects_by_image(catalog).max(initial=0) / 50) * 50)
+def is_crowded(catalog: Catalog, cap: int) -> bool:
+    return bool(objects_by_image(catalog).max(initial=0) > cap)
 
 
-def cap_for_results(catalog: Catalog, results: Results) -> int:
-    """COCO's 100, so that its standard figures come out; but where the labels are crowded, one that cuts nothing."""
-    cap = crowd_cap(catalog)
-    return cap if cap == COCO_MAX_DETECTIONS else max(cap, int(results.ranks().max(initial=0)) + 1)
+def cap_for_results(catalog: Catalog, results: Results, usual: int = COCO_MAX_DETECTIONS) -> int:
+    """By default COCO's, so that its standard figures come out. If an image has more objects, one that cuts nothing."""
+    if not is_crowded(catalog, usual):
+        return usual
+    return max(needed_detections(catalog), int(results.ranks().max(initial=0)) + 1)
 
 
 def _silenced_classes(analysis: Analysis, threshold: Threshold) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What eval, compare and review judge, a model or a results file, and the labelled pictures that they judge it on."""
+"""What eval, compare and review judge, a model or a results file, and the labelled images that they judge it on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,13 +13,14 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import Config, updated, within
 from frcnn.config.job import Job
 from frcnn.config.settings import ExportSettings, ScoresSplit
+from frcnn.data.object_sizes import needed_detections
 from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.dataset import Dataset, audit_dataset, open_dataset
 from frcnn.datasets.images import read_image
 from frcnn.datasets.provenance import unpacked
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import analyse
-from frcnn.evaluation.metrics import cap_for_results, crowd_cap, objects_by_image
+from frcnn.evaluation.metrics import cap_for_results, is_crowded
 from frcnn.evaluation.results import Results, class_places, relabelled
 from frcnn.evaluation.results_file import read_results
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold, class_thresholds, default_threshold
@@ -107,11 +108,7 @@ class Candidate:
         if self.detector is None:
             return cap_for_results(catalog, results)
         own = self.detector.card.max_detections
-        return (
-            max(own, cap_for_results(catalog, results))
-            if self._tile and objects_by_image(catalog).max(initial=0) > own
-            else own
-        )
+        return cap_for_results(catalog, results, own) if self._tile else own
 
     def threshold(self, asked: AskedThreshold, catalog: Catalog, results: Results) -> Threshold:
         """A results file stores no thresholds, so it gets those that these images call for."""
@@ -168,16 +165,16 @@ class Candidate:
 
     def _higher_cap(self, catalog: Catalog, own: int) -> int | None:
         """Where an image has more objects than a cap that nobody chose. That of an .onnx file is fixed."""
-        if self.state is None or self._tile or objects_by_image(catalog).max(initial=0) <= own:
+        if self.state is None or self._tile or not is_crowded(catalog, own):
             return None
         is_chosen = "model.max_detections" in (*self.job.given, *self.state.requested.get("chosen", ()))
-        return None if is_chosen else crowd_cap(catalog)
+        return None if is_chosen else needed_detections(catalog)
 
     def score_warnings(self, split: Split) -> list[str]:
         return [f"{seen}, so its score is too good."] if (seen := self.exposure(split)) else []
 
     def exposure(self, split: Split) -> str:
-        """Says how many of the pictures the model was trained on; empty if none, or if that is not known."""
+        """Says how many of the images the model was trained on; empty if none, or if that is not known."""
         if self.state is None:
             return ""
         pictures = split.dataset.pictures[split.name]
@@ -208,7 +205,7 @@ def model_data(
     """The data settings for a model with this state, and whether they name the data that it was trained on."""
     own = followed(state.config, state.started_in)["data"] if state else None
     data = _data_settings(job, own)
-    if card is not None and "data.pixel_range" not in job.given:  # whatever values these pictures use
+    if card is not None and "data.pixel_range" not in job.given:  # whatever values these images use
         data = data | {"pixel_range": card.pixel_range or "full"}
     return data, own is not None and all(data.get(key) == own.get(key) for key in _PLACES)
 
