@@ -23,6 +23,7 @@ checkpoint:
   every_n_steps: null
   every_minutes: 5
   monitor: AP
+  prefer_last: true
 
 ema:
   decay: 0.998

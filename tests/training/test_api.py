@@ -2,15 +2,20 @@
 
 import gc
 import json
+import random
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hydra
+import numpy as np
 import pytest
+import torch
 from hydra.core.global_hydra import GlobalHydra
 
 import frcnn
@@ -122,7 +127,7 @@ def test_inside_a_sweep_of_the_users_own_hydra_app(tiny):
     done = subprocess.run([sys.executable, "app.py", "-m", "n=1,2"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert sorted(read_checkpoint(file)["global_step"] for file in Path().glob("runs/*/*/last.ckpt")) == [1, 2]
-    assert done.stdout.count("Finished. Best validation") == 2  # and not again through the app's logging
+    assert done.stdout.count("Finished. Validation") == 2  # and not again through the app's logging
 
 
 def test_an_interrupt_saves_and_is_raised(tiny):
@@ -175,3 +180,34 @@ def test_in_a_jupyter_kernel_an_interrupt_saves(tiny, one_thread, tmp_path, monk
     assert "epoch 2/2" in "".join(printed)
     assert "\r" not in "".join(printed)
     assert differences(weights_of(file), weights_of(frcnn.train(tiny).last)) == []
+
+
+def test_another_threads_random_numbers_do_not_change_a_run(trained_run, tiny, shapes):
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(0.0005):
+            torch.rand(1), np.random.rand(), random.random()
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(draw)
+        try:
+            run = frcnn.train(tiny | {"data.root": shapes})
+        finally:
+            done.set()
+    assert differences(weights_of(run.last), weights_of(trained_run / "checkpoints/last.ckpt")) == []
+
+
+def test_a_run_on_labels_in_memory_needs_nothing_of_the_cache(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    paths = sorted(tiny.pop("data.root").glob("train/*.jpg"))
+    labels = frcnn.Annotations(paths, [[[4, 4, 40, 30]]] * 7, [["cell"]] * 7)
+    settings = tiny | {"data.train": labels, "data.val": labels, "trainer.max_steps": 3, "trainer.max_time": 0}
+    folder = frcnn.train(settings).folder
+    shutil.rmtree(tmp_path / "cache")
+    folder = folder.rename("runs/moved")
+    assert frcnn.train({"ckpt_path": "last"}).state == "stopped"
+    folder = folder.rename("runs/moved again")
+    assert frcnn.evaluate({"ckpt_path": "last"})["objects"] == 7
+    again = frcnn.train(settings | {"ckpt_path": "auto", "trainer.max_time": None})
+    assert (again.folder.resolve(), again.state) == (folder.resolve(), "finished")

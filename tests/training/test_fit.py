@@ -108,7 +108,10 @@ def test_fast_dev_run_saves_nothing(new_run):
 
 
 def test_validation_loss_and_ema_leave_training_untouched(new_run):
-    plain, run = new_run("ema.decay=null"), new_run("validation.loss=true", "checkpoint.monitor=val_loss")
+    plain, run = (
+        new_run("ema.decay=null"),
+        new_run("validation.loss=true", "checkpoint.monitor=val_loss", "checkpoint.prefer_last=false"),
+    )
     averaged = new_run("ema.decay=0.9")
     plain.start()
     run.start("ema.decay=null")

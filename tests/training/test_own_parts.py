@@ -6,7 +6,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -18,7 +17,6 @@ from torchvision.transforms import v2
 import frcnn
 from frcnn.config.dotted import updated
 from frcnn.data.own_transforms import transformed
-from frcnn.datasets.dataset import open_dataset
 from frcnn.model.structures import Target
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 from tests.training import own_parts
@@ -256,32 +254,3 @@ def test_transformed_pictures_stay_out_of_the_feature_store(tiny, tiny_vit):
     frcnn.train(tiny | vit, transforms=own_parts.Noise(), callbacks=note)
     assert stored[0] == 0
     assert stored[1] > 0
-
-
-def test_labels_in_memory_are_read_as_given(tiny):
-    catalog = open_dataset({"root": str(tiny["data.root"])}).splits["train"]
-    rows = [catalog.rows(index) for index in range(len(catalog))]
-    paths = [catalog.path(index) for index in range(len(catalog))]
-    boxes, labels = [torch.tensor(catalog.boxes[each]) for each in rows], [catalog.labels[each] for each in rows]
-    given = frcnn.Annotations(paths, boxes, labels, classes=catalog.classes)
-    read = frcnn.DetectionDataModule(train=given, val=given).train
-    assert read.classes == catalog.classes
-    assert [read.path(index) for index in range(len(read))] == paths
-    assert np.array_equal(read.labels, catalog.labels)
-    assert np.allclose(read.boxes, catalog.boxes)
-
-
-@pytest.mark.parametrize(
-    ("boxes", "labels", "explanation"),
-    [
-        ([], [], "1 paths, 0 lists"),
-        ([[[1, 2, 3]]], [["a"]], "four finite numbers"),
-        ([[[1, 2, 3, float("nan")]]], [["a"]], "four finite numbers"),
-        ([[[1, 2, 3, 4]]], [[0]], "classes=[...]"),
-        ([[[1, 2, 3, 4]]], ["a"], "Give a list"),
-    ],
-)
-def test_faulty_labels_in_memory_are_explained(seven_images, boxes, labels, explanation):
-    with pytest.raises(frcnn.UserError) as refusal:
-        frcnn.Annotations([next(seven_images.glob("train/*.jpg"))], boxes, labels)
-    assert explanation in str(refusal.value)

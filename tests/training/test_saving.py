@@ -20,7 +20,7 @@ def scoring(monkeypatch, *figures):
 
 
 def test_best_survives_a_resume_while_last_moves_on(new_run, monkeypatch):
-    run = new_run("trainer.max_epochs=4", "data.batch_size=7")
+    run = new_run("trainer.max_epochs=4", "data.batch_size=7", "checkpoint.prefer_last=false")
     scoring(monkeypatch, 0.1, 0.5, 0.2, 0.3)
     run.start(**stop_after(3))
     run.resume(whole=True)
@@ -171,7 +171,7 @@ def test_a_run_follows_its_folder_and_leaves_the_old_name_alone(new_run, tmp_pat
     output = train(
         "train", "ckpt_path=last", f"run_dir={new}", on_train_batch_start=at_step(5, lambda: new.rename(newer))
     )
-    assert "Run folder: kept/better" in output
+    assert "Checkpoint: kept/better" in output
     assert list(old.iterdir()) == []
     assert not new.exists()
     run.folder = newer

@@ -59,7 +59,7 @@ def train(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
             return close_finished(plan, parts.backbone)
         with MovingFolder(plan.run_dir) as folder:
             run_on_each_rank(functools.partial(fit, plan, dataset, parts), plan)
-            return close_run(folder.path, plan, dataset, parts.backbone, suggest=job.swept is None)
+            return close_run(folder.path, dataset, parts.backbone, suggest=job.swept is None)
 
 
 def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous: "Rendezvous | None") -> None:

@@ -314,6 +314,7 @@ class Checkpointing(Section):
             *("AR1", "AR10", "AR100", "AR_small", "AR_medium", "AR_large", "VOC07_mAP", "VOC_mAP", "val_loss"),
         )
     )
+    prefer_last: bool = key(FLAG)
 
 
 class Cache(Section):

@@ -1,8 +1,9 @@
-"""Labels that the user has in memory."""
+"""Labels that the user has in memory, and the copy of them that a run keeps in its folder."""
 
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,17 +11,21 @@ from typing import Any
 
 import numpy as np
 
+from frcnn.config.dotted import Config, lookup, updated
 from frcnn.errors import UserError
 from frcnn.files import user_cache, write_file
 
 _FILES_KEPT = 100
+_FOLDER = "annotations"  # in the cache, and in a run's folder
+_FILE = re.compile(rf".*[/\\]{_FOLDER}[/\\]([0-9a-f]{{24}}\.json)")
+_SPLITS = ("train", "val", "test")
 
 
 class Annotations(os.PathLike[str]):
     """One split, for wherever a label file's path may stand, such as `data.train`.
 
     It is that path: the labels become a COCO file in the user's cache, named by its content. So they are checked as
-    any others are, and the command line can resume and score the run.
+    any others are. A run keeps a copy, with which the command line can resume and score it.
 
     Each image has a path, (B, 4) boxes of x1, y1, x2, y2 in pixels, and B labels. A label is a class's name, or its
     place in `classes`, which also gives the classes' order.
@@ -58,7 +63,7 @@ class Annotations(os.PathLike[str]):
         self._content = json.dumps(coco).encode()
 
     def __fspath__(self) -> str:
-        folder = user_cache() / "annotations"
+        folder = user_cache() / _FOLDER
         file = folder / f"{hashlib.sha256(self._content).hexdigest()[:24]}.json"
         if not file.exists():
             write_file(file, self._content)
@@ -67,6 +72,30 @@ class Annotations(os.PathLike[str]):
             for old in sorted(folder.glob(f"{'[0-9a-f]' * 24}.json"), key=os.path.getmtime)[:-_FILES_KEPT]:
                 old.unlink()
         return str(file)
+
+
+def keep_annotations(config: Config, run_dir: Path) -> None:
+    """Copy the files of `Annotations` that a run's settings name into its folder, since the cache forgets them."""
+    for value in (lookup(config, f"data.{split}") for split in _SPLITS):
+        for path in value if isinstance(value, list) else [value]:
+            found = _FILE.fullmatch(str(path))
+            if found and Path(path).is_file() and not (copy := run_dir / _FOLDER / found[1]).exists():
+                write_file(copy, Path(path).read_bytes())
+
+
+def with_kept_annotations(config: Config, run_dir: Path) -> Config:
+    """A saved run's settings, with each such file where it is now. Its name tells its content, so any copy will do."""
+
+    def located(path: Any) -> Any:
+        if isinstance(path, list):
+            return [located(each) for each in path]
+        found = _FILE.fullmatch(str(path))
+        # The cache's path first, since a call with the same labels has that one, and must recognise the run.
+        places = [folder / _FOLDER / found[1] for folder in (user_cache(), run_dir)] if found else []
+        return next((str(place) for place in places if place.is_file()), path)
+
+    named = {key: lookup(config, key) for key in (f"data.{split}" for split in _SPLITS)}
+    return updated(config, {key: located(value) for key, value in named.items() if value is not None})
 
 
 def _existing(path: Any) -> str:

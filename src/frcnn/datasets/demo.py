@@ -16,19 +16,22 @@ from frcnn.files import patiently, user_cache
 CLASSES = ("circle", "square", "triangle")
 
 _VERSION = 1  # in the folder's name, so that a changed generator does not meet old files
+_COUNTS = {"train": 160, "val": 40, "test": 40}
 _OVERSAMPLING = 2  # drawn larger and scaled down, for smooth edges
 
 Box = tuple[int, int, int, int]
 
 
 def demo_root() -> Path:
-    """The demo's folder in the user's cache, written on first use."""
+    """The demo's folder in the user's cache, written on first use and again once a cleaner has removed any of it."""
     root = user_cache() / f"shapes-v{_VERSION}"
+    if root.exists() and len(list(root.glob("*/*"))) < sum(_COUNTS.values()) + len(_COUNTS):
+        shutil.rmtree(root, ignore_errors=True)
     if not root.exists():
         root.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=root.parent, prefix=".draft-"))
         try:
-            write_shapes(draft, counts={"train": 160, "val": 40, "test": 40}, size=192)
+            write_shapes(draft, counts=_COUNTS, size=192)
             patiently(lambda: draft.rename(root))
         except OSError:
             if not root.exists():  # else another process was quicker

@@ -41,9 +41,13 @@ def difference_interval(differences: np.ndarray, images: int) -> Interval:
     value, resamples = _class_means(differences)
     if value is None or images < 2:
         return {"value": value, "low": None, "high": None}
-    student = 1.96 + 2.4 / (images - 1) + 3 / (images - 1) ** 2  # within 1% of the quantile from 6 images on
-    margin = student * resamples.std() * np.sqrt(images / (images - 1))
+    margin = student_quantile(images) * resamples.std() * np.sqrt(images / (images - 1))
     return {"value": value, "low": rounded(max(-1, value - margin)), "high": rounded(min(1, value + margin))}
+
+
+def student_quantile(samples: int) -> float:
+    """The standard errors in half of a 95% interval; within 1% of Student's from 6 samples on."""
+    return 1.96 + 2.4 / (samples - 1) + 3 / (samples - 1) ** 2
 
 
 def _class_means(by_class: np.ndarray) -> tuple[float | None, np.ndarray]:

@@ -4,6 +4,7 @@ PyTorch is imported only where tensors are read or written, so that finding and 
 """
 
 import io
+import math
 import pickle
 import struct
 from collections import OrderedDict
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config
+from frcnn.datasets.annotations import with_kept_annotations
 from frcnn.errors import UserError
 from frcnn.files import replacing
 from frcnn.model.tensor_file import DamagedCheckpoint, peek, read_tensor_file
@@ -23,11 +25,19 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 WEIGHTS_PREFIX = "model."
+VALIDATION_LOSS = "val_loss"
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of its name and extra field, which its content follows
 
 Checkpoint = dict[str, Any]
 Validation = dict[str, Any]  # its epoch (from 1), step, mean training loss and overall figures
+
+
+def merit(entry: Validation, monitor: str) -> float:
+    """The monitored figure, signed so that more is better."""
+    if (value := entry.get(monitor)) is None:
+        return -math.inf
+    return -value if monitor == VALIDATION_LOSS else value
 
 
 @dataclass(kw_only=True)
@@ -46,6 +56,7 @@ class RunState:
     cursor: Config | None = None  # the epochs done, and the images done of the next
     history: list[Validation] = field(default_factory=list)
     losses: tuple[float, int] = (0.0, 0)  # sum and count of the training losses since the last validation
+    best_step: int | None = None  # of the validation that best.ckpt holds
     finished: bool = False
     logger_runs: Config = field(default_factory=dict)  # the run's ids at MLflow and W&B
 
@@ -81,12 +92,31 @@ class RunState:
         """The latest that has begun, counted from 1."""
         return self.cursor["epoch"] + bool(self.cursor["images"]) if self.cursor else 0
 
+    @property
+    def best(self) -> Validation:
+        """The validation that best.ckpt and metrics.json hold; empty if there is none."""
+        monitor = self.config.get("checkpoint", {}).get("monitor", "AP")
+        # Without a `best_step`, it is the highest, and of equal ones the latest.
+        ranked = sorted(self.history, key=lambda entry: (entry["step"] == self.best_step, merit(entry, monitor)))
+        return ranked[-1] if ranked else {}
+
     def has_validated(self, step: int) -> bool:
         return bool(self.history) and self.history[-1]["step"] == step
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    return as_checkpoint(read_tensor_file(path), path)
+    checkpoint = as_checkpoint(read_tensor_file(path), path)
+    stored = checkpoint["frcnn"]
+    stored |= {
+        name: with_kept_annotations(stored[name], folder_of(path)) for name in ("config", "requested") if name in stored
+    }
+    return checkpoint
+
+
+def folder_of(checkpoint: Path) -> Path:
+    """That of its run or, for a lone file, the one that it lies in."""
+    folder = Path(checkpoint).absolute().parent
+    return folder.parent if folder.name == "checkpoints" else folder
 
 
 def is_checkpoint(content: Any) -> bool:
@@ -138,7 +168,12 @@ def read_newest(last: Path) -> tuple[Path, Checkpoint]:
 def peek_state(path: Path) -> RunState | None:
     """The state of the run that wrote a file; None if it is damaged, or no run's."""
     state = RunState.found_in(peek(path))
-    return state if state and state.requested else None
+    if state is None or not state.requested:
+        return None
+    state.config, state.requested = (
+        with_kept_annotations(each, folder_of(path)) for each in (state.config, state.requested)
+    )
+    return state
 
 
 def read_outline(path: Path) -> dict[str, Any]:

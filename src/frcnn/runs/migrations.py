@@ -14,6 +14,7 @@ ADDED_KEYS: Config = {
     "overwrite": False,
     "logger": {"tensorboard": {}},
     "data.pixel_range": "full",
+    "checkpoint.prefer_last": False,
     "cache.dir": None,
     "cache.max_gb": 16,
     "data.augment.mosaic": 0.0,

@@ -449,7 +449,7 @@ class DetectorModule(LightningModule):
         if self._given is not None:
             self._given.check(TrainSettings(saved.config), self.settings, resumes=self._stage == "fit")
         self._adopt(saved)
-        self.state.history, self.state.losses = list(saved.history), saved.losses
+        self.state.history, self.state.losses, self.state.best_step = list(saved.history), saved.losses, saved.best_step
         checkpoint["state_dict"] = resume.restored_weights(self, checkpoint)
         if self._stage == "fit":
             self._resume(checkpoint, saved)

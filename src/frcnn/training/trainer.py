@@ -24,6 +24,7 @@ from frcnn.hardware.cluster import lightning_environment
 from frcnn.hardware.devices import devices_of
 from frcnn.hardware.resources import explained_faults, share_threads
 from frcnn.ops.machine import keep_freed_memory
+from frcnn.runs.checkpoint import VALIDATION_LOSS
 from frcnn.runs.moving_folder import MovingFolder
 from frcnn.runs.plan import Plan
 from frcnn.training.callbacks.budget import Budget
@@ -36,7 +37,6 @@ from frcnn.training.callbacks.tracking import Tracking
 from frcnn.training.loggers import configured_loggers
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
-from frcnn.training.validation import VALIDATION_LOSS
 
 _PASSED_ON = (
     *("accelerator", "devices", "num_nodes", "strategy", "precision", "sync_batchnorm"),

@@ -1,6 +1,5 @@
 """Scoring a pass over a split, where each image counts once whichever rank saw it, and comparing validations."""
 
-import math
 from typing import NamedTuple
 
 from frcnn.datasets.catalog import Catalog
@@ -10,9 +9,7 @@ from frcnn.evaluation.results import Results, class_places, joined, relabelled
 from frcnn.evaluation.thresholds import Threshold, class_thresholds, default_threshold
 from frcnn.hardware import ranks
 from frcnn.model.structures import Detections
-from frcnn.runs.checkpoint import Validation
-
-VALIDATION_LOSS = "val_loss"
+from frcnn.runs.checkpoint import VALIDATION_LOSS, Validation, merit
 
 
 class Validated(NamedTuple):
@@ -26,12 +23,12 @@ class Scores(NamedTuple):
     metrics: Metrics
     threshold: Threshold  # what the model is used with by default
     class_thresholds: dict[str, float]
-    loss: float | None
+    losses: list[float]  # of each image, with validation.loss
 
     @property
     def overall(self) -> dict[str, float | None]:
         figures = {name: value for name, value in self.metrics.items() if name.startswith(("AP", "AR", "VOC"))}
-        return figures if self.loss is None else figures | {VALIDATION_LOSS: self.loss}
+        return figures | {VALIDATION_LOSS: sum(sorted(self.losses)) / len(self.losses)} if self.losses else figures
 
 
 def score_pass(
@@ -39,11 +36,11 @@ def score_pass(
 ) -> Scores:
     """`validated` is this rank's share, by a model with these classes. All ranks get the same scores."""
     own_results = Results.from_detections({each.image: each.detections for each in validated})
-    shards = ranks.gather((own_results, [each.loss for each in validated if each.loss is not None]))
+    shards = ranks.gather((own_results, [(each.image, each.loss) for each in validated if each.loss is not None]))
     results = joined([shard for shard, _ in shards])
     if classes != catalog.classes:
         results = relabelled(results, class_places(classes, catalog.classes))
-    losses = sorted(loss for _, shard in shards for loss in shard)  # so that the sum is the same on any ranks
+    losses = [loss for _, loss in sorted(pair for _, shard in shards for pair in shard)]
 
     figures = None
     if ranks.is_first():
@@ -51,14 +48,7 @@ def score_pass(
         figures = metrics, default_threshold(analysis), class_thresholds(analysis)
     figures = ranks.gather(figures)[0]
     assert figures is not None
-    return Scores(results, *figures, loss=sum(losses) / len(losses) if losses else None)
-
-
-def merit(entry: Validation, monitor: str) -> float:
-    """The monitored figure, signed so that more is better."""
-    if (value := entry.get(monitor)) is None:
-        return -math.inf
-    return -value if monitor == VALIDATION_LOSS else value
+    return Scores(results, *figures, losses)
 
 
 def validations_since_gain(history: list[Validation], monitor: str) -> int:

@@ -14,17 +14,17 @@ from lightning.pytorch.callbacks import Checkpoint as CheckpointCallback
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from frcnn import terminal
+from frcnn.datasets.annotations import keep_annotations
 from frcnn.errors import RunError, Stopped, UserError
 from frcnn.files import beside_if_locked, newest, settle
 from frcnn.hardware import ranks
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, read_checkpoint, write_checkpoint
-from frcnn.runs.description import about
 from frcnn.runs.folder import IN_TRAINING
 from frcnn.runs.moving_folder import MovingFolder
-from frcnn.training.best import Best, read_best, write_final_files
+from frcnn.training.best import Best, read_best
 from frcnn.training.callbacks.stopping import StopRequests
 from frcnn.training.module import DetectorModule
-from frcnn.training.validation import merit
+from frcnn.training.summary import write_final_files
 
 _OUR_ENTRIES = ("state_dict", "current_model_state", "optimizer_states", "loops", "frcnn", "callbacks")
 
@@ -89,6 +89,8 @@ class Saving(CheckpointCallback):
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._saved, self._saved_at = self._position(), time.monotonic()
+        if trainer.is_global_zero and self._enabled:
+            keep_annotations(self._module.state.config, self._run.path)
         if trainer.ckpt_path is None:
             return
         terminal.say(f"Resuming at epoch {self._module.data.batches.cursor.epoch + 1}, step {trainer.global_step}.")
@@ -108,14 +110,16 @@ class Saving(CheckpointCallback):
         self._safe_point(trainer, save=False)
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
-        module, monitor = self._module, self._settings.monitor
-        assert module.scores is not None
-        assert module.data.val is not None
+        module, scores, val = self._module, self._module.scores, self._module.data.val
+        assert scores is not None
+        assert val is not None
         entry = module.state.history[-1]
+        latest = Best(entry, scores.metrics, scores.results, scores.threshold, scores.losses)
         is_lost = self._enabled and ranks.gather(not (self._run.path / "checkpoints" / BEST).exists())[0]
-        if self.best is None or is_lost or merit(entry, monitor) >= merit(self.best.entry, monitor):
-            self.best = Best(entry, module.scores.metrics, module.scores.results)
-            self._save(trainer, BEST, extra=self.best.as_stored(module.data.val))
+        self.best = latest if self.best is None or is_lost else self.best.updated(latest, val, self._settings)
+        module.state.best_step = self.best.entry["step"]
+        if self.best.entry is entry:
+            self._save(trainer, BEST, extra=self.best.as_stored(val))
             if trainer.is_global_zero:
                 self.best.write_metrics(self._run.for_saving())
         # last.ckpt follows best.ckpt at once. If the epoch ends now, that is after what other callbacks do at its end.
@@ -130,12 +134,8 @@ class Saving(CheckpointCallback):
 
     def on_train_end(self, trainer: Trainer, _: Any) -> None:
         if trainer.is_global_zero:
-            module = self._module
-            step = self.best.entry["step"] if self.best else module.global_step
-            head = about(replace(module.state, step=step))
-            if module.data.val is not None:
-                head["Scored on"] = module.data.dataset.describe_split("val")
-            write_final_files(self._run.for_saving(), self.best, module.data.val, module.state.history, head)
+            data, state = self._module.data, replace(self._module.state, step=trainer.global_step)
+            write_final_files(self._run.for_saving(), state, self.best, data.dataset, data.val)
         self._module.state.finished = True
         self._save_last(trainer)
 

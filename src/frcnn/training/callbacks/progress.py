@@ -16,10 +16,10 @@ from frcnn import shell, terminal
 from frcnn.data.loader import Batch
 from frcnn.hardware.resources import describe_device, peak_memory
 from frcnn.reporting.summary import format_figure
+from frcnn.runs.checkpoint import VALIDATION_LOSS
 from frcnn.terminal import plural
 from frcnn.training.callbacks.throughput import Throughput
 from frcnn.training.module import DetectorModule
-from frcnn.training.validation import VALIDATION_LOSS
 
 _REDRAW_SECONDS = 0.5
 _LINE_SECONDS = 15
