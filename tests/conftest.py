@@ -102,6 +102,12 @@ def tiny_vit(tmp_path_factory):
 
 
 @pytest.fixture
+def no_charts(monkeypatch):
+    """Rendering a report's charts takes most of a small `eval`."""
+    monkeypatch.setattr("frcnn.reporting.pages.chart_uri", lambda axes: "")
+
+
+@pytest.fixture
 def frcnn_cli(tmp_path, monkeypatch):
     """Runs `frcnn ARGUMENTS...` in this process, with tmp_path as the working directory."""
     monkeypatch.chdir(tmp_path)

@@ -9,6 +9,8 @@ from frcnn import Detector
 from frcnn.datasets.demo import write_shapes
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 def read(file):
     return json.loads(file.read_text(encoding="utf-8"))

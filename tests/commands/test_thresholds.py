@@ -9,6 +9,8 @@ import frcnn
 from frcnn.evaluation.thresholds import by_label
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 
+pytestmark = pytest.mark.usefixtures("no_charts")
+
 
 @pytest.fixture
 def model(trained_run, tmp_path):

@@ -1,4 +1,4 @@
-"""Labelled boxes on a picture, legible at any size and in any script for which the machine has a font."""
+"""Labelled boxes on an image, legible at any size and in any script for which the machine has a font."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ _PALETTE = (
     *("#003f88", "#ffb3a7", "#006d5b", "#800020", "#d4b9ff", "#9fe7f5", "#7a7a00", "#ff69b4", "#555555", "#aaffc3"),
 )
 _SMALLEST_FONT = 11  # pixels
-_LABEL_SHARE = 0.12  # of the picture: in a crowded one, labels shrink so as to cover no more
+_LABEL_SHARE = 0.12  # of the image: in a crowded one, labels shrink so as to cover no more
 _LONGEST_NAME = 40
 _TINY_BOX = 1.5  # in font sizes: a label could hide all of it
 

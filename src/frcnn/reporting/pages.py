@@ -14,7 +14,7 @@ from PIL import Image
 from frcnn import terminal
 from frcnn.files import Write, write_file
 
-_PICTURE_BYTES = 200_000  # a grainy picture gives up quality for this, so that a page stays small
+_PICTURE_BYTES = 200_000  # a grainy image gives up quality for this, so that a page stays small
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("frcnn.reporting"),
     autoescape=True,
@@ -48,7 +48,7 @@ def chart_uri(axes: Axes) -> str:
 
 
 def picture_uri(image: Image.Image) -> str:
-    """The picture, as the `src` of an <img>. Bring it to the size that the page shows before drawing on it."""
+    """The image, as the `src` of an <img>. Bring it to the size that the page shows before drawing on it."""
     for quality in (80, 55, 30):
         buffer = io.BytesIO()
         image.save(buffer, "JPEG", quality=quality, subsampling=0)  # whole colour, or thin lines fade
