@@ -6,6 +6,8 @@ images: null
 format: auto
 classes: null
 val_fraction: 0.2
+holdout: scenes
+unlabelled: auto
 box_format: auto
 yolo_rows: auto
 voc_origin: auto

@@ -196,3 +196,38 @@ def test_a_jpeg_copy_is_preferred_to_the_cameras_file(tmp_path):
         x.put(tmp_path / name, "never opened")
     (tmp_path / "a1.jpg").rename(tmp_path / "a1.MPO")
     assert x.everything(tmp_path) == x.expected(x.ALL)
+
+
+@pytest.mark.parametrize(("ink", "paper"), [(0, 255), (255, 0)])
+@pytest.mark.parametrize(("name", "mode"), [("a.png", "RGBA"), ("a.png", "LA"), ("a.png", "P"), ("a.tif", "RGBA")])
+def test_shapes_on_transparency_show(name, mode, ink, paper, tmp_path):
+    layers = Image.new("RGBA", (96, 64), (ink, ink, ink, 0))
+    layers.paste((ink, ink, ink, 255), BOX)
+    layers.convert(mode).save(tmp_path / name)
+    image = read_picture(tmp_path / name)
+    assert [image.getpixel(BOX[:2]), image.getpixel((0, 0))] == [(ink,) * 3, (paper,) * 3]
+
+
+def test_black_and_white_shapes_on_transparency_both_show():
+    layers = Image.fromarray(np.array([[[0, 255], [255, 255], [0, 0]]], np.uint8))
+    assert to_rgb_tensor(layers)[0, 0].tolist() == [0, 255, 128]
+
+
+@pytest.mark.parametrize(("name", "alpha"), [("unused.png", 0), ("infrared.tif", 90)])
+def test_a_fourth_channel_that_is_no_transparency_is_left_out(name, alpha, tmp_path):
+    Image.new("RGBA", (8, 8), (10, 20, 30, alpha)).save(tmp_path / name)
+    assert read_picture(tmp_path / name).getpixel((0, 0)) == (10, 20, 30)
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])
+def test_further_pages_are_named(suffix, tmp_path):
+    x.put_yolo(tmp_path, tmp_path, x.ALL)
+    (tmp_path / "a0.jpg").unlink()
+    UPRIGHT.save(tmp_path / f"a0.{suffix}", save_all=True, append_images=[stored(2), stored(3)])
+    assert f"a0.{suffix}: 3 pages" in x.load(tmp_path).describe()
+
+
+@pytest.mark.parametrize("name", ["pyramid.tif", "camera.mpo"])
+def test_previews_are_no_pages(name, tmp_path):
+    UPRIGHT.save(tmp_path / name, save_all=True, append_images=[UPRIGHT.reduce(2)])
+    assert read_header(str(tmp_path / name)).pages == 1

@@ -1,5 +1,6 @@
-"""Choosing splits: by the layout, by name, by path, and by holding out."""
+"""Choosing splits and their images: by the layout, by name and by path."""
 
+import json
 import os
 import shutil
 
@@ -8,6 +9,7 @@ import pytest
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.findings import Kind
 from frcnn.errors import UserError
+from frcnn.runs.outputs import OutputFolder
 from tests.datasets import exports as x
 from tests.datasets import test_tool_exports as tools
 from tests.datasets.exports import ALL, TEST, TRAIN, VAL
@@ -263,49 +265,6 @@ def test_yolo_images_without_labels_are_backgrounds(tmp_path):
     assert train_and_val(tmp_path) == [x.expected(TRAIN + empty), x.expected(VAL)]
 
 
-class TestHoldOut:
-    @staticmethod
-    def held(root, **settings):
-        return set(x.load(root, **settings).splits["val"].names())
-
-    def test_it_is_stable_as_the_dataset_grows_and_moves(self, tmp_path):
-        many = x.scenes("p", 100)
-        x.put_voc(tmp_path / "small", tmp_path / "small", many[:60])
-        x.put_coco(tmp_path / "large/labels.json", tmp_path / "large/images", many[::-1])
-        large = self.held(tmp_path / "large")
-        assert 10 <= len(large) <= 30
-        assert self.held(tmp_path / "small") == large & {scene.name for scene in many[:60]}
-        assert large < self.held(tmp_path / "large", val_fraction=0.5)
-
-    def test_copies_stay_on_one_side(self, tmp_path):
-        originals = x.scenes("p", 30)
-        copies = [scene.named(f"copy of {scene.name}") for scene in originals]
-        larger = [x.Scene(f"large {each.stem}.png", each.width * 2, each.height * 2, ()) for each in originals]
-        x.put_voc(tmp_path, tmp_path, originals + copies + larger)
-        for scene, large in zip(originals, larger, strict=True):
-            x.picture(scene).resize((large.width, large.height)).save(tmp_path / large.name)
-        numbers = [name.split()[-1].partition(".")[0] for name in self.held(tmp_path)]
-        assert 0 < len(numbers) == 3 * len(set(numbers)) < 45
-
-    def test_augmented_versions_stay_on_one_side(self, tmp_path):
-        versions = [each.named(f"p{n // 3}_jpg.rf.{n:032x}.jpg") for n, each in enumerate(x.scenes("p", 60))]
-        x.put_voc(tmp_path, tmp_path, versions)
-        sources = [name.partition("_")[0] for name in self.held(tmp_path)]
-        assert 0 < len(sources) == 3 * len(set(sources))
-
-    def test_images_that_all_have_one_name_are_told_apart_by_folder(self, tmp_path):
-        cases = [scene.named(f"{scene.stem}/image.jpg") for scene in x.scenes("case", 40)]
-        x.put_coco(tmp_path / "labels.json", tmp_path, cases)
-        assert 3 <= len(self.held(tmp_path)) <= 15
-
-    def test_two_images_are_enough_and_one_is_explained(self, tmp_path):
-        x.put_voc(tmp_path, tmp_path, TRAIN[:1])
-        with pytest.raises(UserError, match="val has no usable image"):
-            x.load(tmp_path)
-        x.put_voc(tmp_path, tmp_path, TRAIN[:2])
-        assert [len(catalog) for catalog in x.load(tmp_path).splits.values()] == [1, 1]
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -376,3 +335,104 @@ def test_a_neighbouring_datasets_val_is_not_borrowed(tmp_path):
     tools.roboflow_voc(tmp_path / "old")
     x.put_voc(tmp_path / "new", tmp_path / "new", extra := x.scenes("n", 5))
     assert x.everything(tmp_path, train="new") == x.expected(extra)
+
+
+def blank(prefix, count):
+    return [scene._replace(objects=()) for scene in x.scenes(prefix, count)]
+
+
+@pytest.mark.parametrize(
+    ("unlabelled", "count", "is_used"),
+    [("auto", 1, True), ("auto", 20, False), ("background", 20, True), ("beside", 20, True), ("skip", 1, False)],
+)
+def test_unlabelled_images_are_backgrounds_if_few_and_else_named(unlabelled, count, is_used, tmp_path):
+    tools.roboflow_ultralytics(tmp_path)
+    x.put_images(tmp_path / "train/images", extra := blank("sky", count))
+    dataset = x.load(tmp_path, unlabelled=unlabelled)
+    assert x.contents(dataset.splits["train"]) == x.expected(TRAIN + extra * is_used)
+    assert len(x.found(dataset, Kind.NO_LABEL_FILE if is_used else Kind.SKIPPED_IMAGE)) == count
+
+
+@pytest.mark.parametrize(
+    ("folder", "split"),
+    [
+        ("images/train/sky/clear", "train"),
+        ("images/val/backgrounds", "val"),
+        ("images/negatives", "train"),
+        ("backgrounds/val", "val"),
+        ("images/train/unlabeled", None),
+        ("screenshots", None),
+    ],
+)
+def test_a_folder_of_its_own_holds_backgrounds(folder, split, tmp_path):
+    for name, some in (("train", TRAIN), ("val", VAL)):
+        x.put_yolo(tmp_path / "labels" / name, tmp_path / "images" / name, some)
+    x.put_names(tmp_path / "classes.txt")
+    x.put_images(tmp_path / folder, extra := blank("sky", 8))
+    dataset = x.load(tmp_path)
+    assert x.contents(dataset.splits["train"]) == x.expected(TRAIN + extra * (split == "train"))
+    assert x.contents(dataset.splits["val"]) == x.expected(VAL + extra * (split == "val"))
+    assert len(x.found(dataset, Kind.SKIPPED_IMAGE) + x.found(dataset, Kind.UNLABELLED_IMAGE)) == 8 * (split is None)
+    assert x.everything(tmp_path, unlabelled="beside") == x.expected(ALL)
+
+
+def test_a_batch_that_waits_for_its_labels_is_no_background(tmp_path):
+    x.put_yolo(tmp_path / "labels/batch1", tmp_path / "images/batch1", ALL)
+    x.put_images(tmp_path / "images/batch2", blank("sky", 8))
+    assert len(x.found(x.load(tmp_path), Kind.SKIPPED_IMAGE)) == 8
+
+
+@pytest.mark.parametrize("declared", ["train.txt", "data.yaml"])
+def test_listed_images_are_backgrounds_however_many(declared, tmp_path):
+    x.put_yolo(tmp_path / "labels", tmp_path / "images", ALL)
+    x.put_images(tmp_path / "sky", extra := blank("#sky", 8))
+    x.put_list(tmp_path / "train.txt", ALL + extra, "{0.name}")
+    x.put(tmp_path / "data.yaml", f"names: {list(x.CLASSES)}\n" + "train: [images, sky]" * (declared == "data.yaml"))
+    assert x.everything(tmp_path) == x.expected(ALL + extra)
+    assert len(x.found(x.load(tmp_path, unlabelled="skip"), Kind.SKIPPED_IMAGE)) == 8
+
+
+def test_other_formats_name_their_unlabelled_images_and_take_them_on_request(tmp_path):
+    tools.roboflow_voc(tmp_path / "voc")
+    tools.roboflow_coco(tmp_path / "coco")
+    for name in ("voc", "coco"):
+        x.put_images(tmp_path / name / "train", extra := blank("sky", 1))
+        assert "sky0.jpg" in x.load(tmp_path / name).describe()
+    assert x.everything(tmp_path / "voc") == x.expected(ALL)
+    assert x.everything(tmp_path / "voc", unlabelled="background") == x.expected(ALL + extra)
+
+
+@pytest.mark.parametrize("labels", [".", "Annotations"])
+def test_a_dataset_inside_another_is_read_once(labels, tmp_path):
+    x.put_voc(tmp_path / labels, tmp_path, TRAIN)
+    x.put_voc(tmp_path / "more/images", tmp_path / "more/images", VAL)
+    assert x.everything(tmp_path, train=".") == x.expected(TRAIN)
+    assert "Not used: more/images" in x.load(tmp_path, train=".").describe()
+    assert x.everything(tmp_path, train=[".", "more/images", "more"]) == x.expected(ALL)
+
+
+def test_overlapping_lists_give_each_image_once(tmp_path):
+    tools.official_voc(tmp_path)
+    assert train_and_val(tmp_path, train=["train", "trainval"], val="test")[0] == x.expected(ALL)
+
+
+@pytest.mark.parametrize("out", [".", "train", "train/images", "runs/folds/0a1b"])
+def test_what_a_ledger_lists_is_no_data_unless_it_is_named(out, tmp_path):
+    tools.roboflow_ultralytics(tmp_path)
+    folder, drafts = OutputFolder(tmp_path / out), x.scenes("d", 3)
+    folder.write(folder.path / "1.train.json", json.dumps(x.coco(TRAIN)).encode())
+    for scene in drafts:
+        folder.write(folder.path / "voc" / scene.name, x.jpeg(scene))
+        folder.write(folder.path / "voc" / f"{scene.stem}.xml", x.voc(scene).encode())
+    x.put(tmp_path / "runs/first/config.yaml", "")
+    x.put_images(tmp_path / "runs/first/checkpoints", drafts)
+    assert train_and_val(tmp_path) == BOTH
+    assert not x.found(x.audit(tmp_path), Kind.UNLABELLED_IMAGE)
+    assert x.everything(folder.path / "voc") == x.expected(drafts)
+    assert train_and_val(tmp_path, val=f"{out}/voc")[1] == x.expected(drafts)
+
+
+def test_a_folder_that_is_too_deep_is_named(tmp_path):
+    x.put_voc(tmp_path, tmp_path, ALL)
+    x.put_images(tmp_path.joinpath(*"abcdefghijklm"), TEST)
+    assert "more than 12 folders down" in x.load(tmp_path).describe()

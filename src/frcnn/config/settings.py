@@ -116,6 +116,8 @@ class Data(Section):
     format: str = key(TEXT)  # checked against the table of formats, which takes too long to import here
     classes: Any = key(CLASSES)
     val_fraction: float = key(number(0, 1, strictly=True))
+    holdout: str = key(one_of("scenes", "images"))
+    unlabelled: str = key(one_of("auto", "background", "skip", "beside"))
     box_format: str = key(one_of("auto", "xyxy", "xywh", "cxcywh"))
     yolo_rows: str = key(one_of("auto", "box", "polygon", "score_first"))
     voc_origin: int | str = key(whole(0, 1) | AUTO)

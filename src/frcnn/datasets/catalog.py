@@ -37,6 +37,9 @@ class Catalog:
     def path(self, index: int) -> Path:
         return Path(os.fsdecode(bytes(self.paths[index])))
 
+    def files(self) -> list[str]:
+        return [os.fsdecode(path) for path in self.paths.tolist()]
+
     def rows(self, index: int) -> slice:
         """The rows of the box arrays that belong to one image."""
         return slice(int(self.offsets[index]), int(self.offsets[index + 1]))
@@ -47,7 +50,7 @@ class Catalog:
 
     def names(self) -> list[str]:
         """Each image's path from the deepest folder that holds them all, with forward slashes."""
-        paths = [os.fsdecode(path).replace(os.sep, "/") for path in self.paths.tolist()]
+        paths = [path.replace(os.sep, "/") for path in self.files()]
         first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
         folders = (end + 1 for end, letter in enumerate(first) if letter == "/" and last.startswith(first[: end + 1]))
         start = max(folders, default=0)

@@ -1,10 +1,8 @@
 """Checks on whole splits: copies and leaks, and the balance of classes."""
 
-import os
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import permutations
-from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +10,8 @@ from frcnn import shell
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.findings import Findings, Kind, some
 from frcnn.datasets.formats.text import Decoder
+from frcnn.datasets.holdout import Leak
 from frcnn.datasets.inspection import Inspector
-from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.vocabulary import fold
 from frcnn.terminal import plural
 
@@ -21,7 +19,7 @@ RARE = 10  # a class with fewer training objects is rare
 
 
 def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: Findings) -> None:
-    paths = [os.fsdecode(path) for catalog in splits.values() for path in catalog.paths.tolist()]
+    paths = [path for catalog in splits.values() for path in catalog.files()]
     owners = [split for split, catalog in splits.items() for _ in range(len(catalog))]
     copies = {other: (one, "the same as") for one, other in inspector.identical(paths)}
     if inspector.decode:
@@ -55,15 +53,17 @@ def check_borrowed(splits: Mapping[str, Catalog], findings: Findings) -> None:
                 return
 
 
-def check_unlabelled(sources: list[Source], inspector: Inspector, findings: Findings) -> None:
-    """Images that lie among the labelled ones, though no split has them."""
-    seen = {*inspector.headers, *inspector.faults}
-    folders = {Path(folder) for folder in {path.rpartition(os.sep)[0] for path in seen}}
-    for site in dict.fromkeys(source.site for source in sources):
-        for folder in sorted(folders & set(site.finder.files)):
-            for path in (f"{folder}{os.sep}{name}" for name in site.finder.files[folder]):
-                if path not in seen and path not in site.paired:
-                    findings.add(Kind.UNLABELLED_IMAGE, path)
+def check_pages(splits: Mapping[str, Catalog], inspector: Inspector, findings: Findings) -> None:
+    for path in (path for catalog in splits.values() for path in catalog.files()):
+        if (pages := inspector.headers[path].pages) > 1:
+            findings.add(Kind.SEVERAL_PAGES, path, f"{pages:,} pages")
+
+
+def check_scenes(leak: Leak, findings: Findings) -> None:
+    copies = {finding.file for finding in findings.items if finding.kind is Kind.LEAK}
+    for path in leak.files:
+        if path not in copies:
+            findings.add(Kind.SHARED_SCENE, path, f"in {leak.split}")
 
 
 def check_encoding(decoder: Decoder, classes: list[str], findings: Findings) -> None:

@@ -18,7 +18,7 @@ from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.findings import ERROR, Findings, Group, some
 from frcnn.datasets.formats.reading import Conventions
 from frcnn.datasets.formats.table import FORMATS
-from frcnn.datasets.holdout import hold_out
+from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes, measure_leak
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS, Layout
@@ -26,6 +26,8 @@ from frcnn.datasets.provenance import picture_keys
 from frcnn.datasets.reading import Reader
 from frcnn.errors import UserError
 from frcnn.terminal import plural
+
+_COMPARED = 5000  # images of a split that training decodes to measure a leak; `check` takes all
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,7 @@ class Dataset:
     root: Path | None
     findings: Findings
     pictures: dict[str, np.ndarray]  # of each split, a number for each image that stays when the file moves
+    leaks: dict[str, Leak]  # of the splits that share scenes with train; `str` gives the line for beside the score
     trained_on_before: Sequence[int] = ()  # the numbers of the images that a run's starting weights have seen
 
     @property
@@ -75,7 +78,7 @@ class Dataset:
 
     def describe_split(self, split: str) -> str:
         place = f" in {shell.short_path(self.root)}" if self.root else ""
-        return f"{split}, {plural(len(self.splits[split]), 'picture')}: {self.format}{place} ({self.origin(split)})"
+        return f"{split}, {plural(len(self.splits[split]), 'image')}: {self.format}{place} ({self.origin(split)})"
 
     def origin(self, split: str) -> str:
         return some([self.short(str(path)) for path in self.origins[split]], 3) or "held out of train"
@@ -154,25 +157,31 @@ def _load(
     if need_images:
         pixel_range = _pixel_range(config.get("pixel_range", "auto"), next(iter(splits.values())), reader)
         splits = {split: replace(catalog, pixel_range=pixel_range) for split, catalog in splits.items()}
+    if need_images:
+        read = [source for sources in plan.values() for source in sources]
+        seen = {*reader.inspector.headers, *reader.inspector.faults}
+        layout.mention_left_out(read, seen, is_everything=wanted is None)
     if derived == "held out":
         layout.mention_unlabelled_val()
-        fraction = config.get("val_fraction", 0.2)
-        splits["train"], splits["val"] = hold_out(splits["train"], fraction, reader.inspector)
+        splits["train"], splits["val"] = _hold_out(splits["train"], config, reader)
         origins["val"] = []
-        findings.notice(
-            f"Validation is held out of the training images: {len(splits['val']):,} of "
-            f"{len(splits['train']) + len(splits['val']):,}, by a stable hash of the file name "
-            f"(data.val_fraction={fraction}). To use other images, name them in data.val."
-        )
     elif derived == "subtracted":
         splits["train"] = splits["train"].select(np.flatnonzero(~np.isin(splits["train"].paths, splits["val"].paths)))
         findings.notice("Training uses the images of trainval that are not in val.")
     splits = {split: splits[split] for split in wanted or SPLITS if split in splits}
+    leaks = {}
     if need_images:
         checks.check_copies(splits, reader.inspector, findings)
         checks.check_borrowed(splits, findings)
-    if wanted is None:
-        checks.check_unlabelled([source for sources in plan.values() for source in sources], reader.inspector, findings)
+        checks.check_pages(splits, reader.inspector, findings)
+        for split in splits:
+            if split != "train" and splits.get("train") and splits[split]:
+                most = None if wanted is None else _COMPARED
+                if leak := measure_leak(split, splits[split], splits["train"], reader.inspector, most):
+                    leaks[split] = leak
+                    findings.notice(str(leak))
+                    if origins[split]:
+                        checks.check_scenes(leak, findings)
     checks.check_classes(splits, findings)
     checks.check_usable(splits, findings)
     formats = " and ".join(
@@ -180,18 +189,40 @@ def _load(
     )
     pictures = {split: picture_keys(catalog, reader.inspector.headers) for split, catalog in splits.items()}
     return Dataset(
-        splits=splits, origins=origins, format=formats, root=layout.root, findings=findings, pictures=pictures
+        splits=splits,
+        origins=origins,
+        format=formats,
+        root=layout.root,
+        findings=findings,
+        pictures=pictures,
+        leaks=leaks,
     )
+
+
+def _hold_out(catalog: Catalog, config: dict[str, Any], reader: Reader) -> tuple[Catalog, Catalog]:
+    if not len(catalog):
+        return catalog, catalog
+    fraction, how = config.get("val_fraction", 0.2), config.get("holdout", "scenes")
+    if how == "scenes":
+        held = held_scenes(catalog, fraction, find_scenes(catalog, reader.inspector))
+    else:
+        held = held_images(catalog, fraction, reader.inspector)
+    reader.findings.notice(
+        f"Validation is held out of the training images: {held.sum():,} of {len(held):,}, "
+        f"{'as whole scenes' if how == 'scenes' else 'one by one'} (data.val_fraction={fraction}). "
+        "To use other images, name them in data.val."
+    )
+    return catalog.select(np.flatnonzero(~held)), catalog.select(np.flatnonzero(held))
 
 
 def _pixel_range(setting: str | Sequence[float], first: Catalog, reader: Reader) -> PixelRange | None:
     """One for all splits, from the first of them."""
     if not isinstance(setting, str):
         return setting[0], setting[1]
-    measured = reader.inspector.pixel_range(map(os.fsdecode, first.paths.tolist())) if setting == "auto" else None
+    measured = reader.inspector.pixel_range(first.files()) if setting == "auto" else None
     if measured:
         reader.findings.notice(
-            f"The pictures with more than 8 bits use the values from {measured[0]} to {measured[1]}, "
+            f"The images with more than 8 bits use the values from {measured[0]} to {measured[1]}, "
             f"which become black and white: {shell.join(shell.override('data.pixel_range', measured))}."
         )
     return measured

@@ -56,6 +56,21 @@ class Kind(Enum):
     UNLISTED_IMAGE = WARNING, "Labelled images that no split list names", "They are not used."
     STALE_LIST_ENTRY = WARNING, "Names in a split list that match no file", "They are left out."
     NO_LABEL_FILE = WARNING, "Images without a label file", "They count as showing no object."
+    SKIPPED_IMAGE = (
+        WARNING,
+        "Unlabelled images",
+        "They are left out. If they show no object, add data.unlabelled=background.",
+    )
+    SEVERAL_PAGES = (
+        WARNING,
+        "Images with several pages or frames",
+        "Only the first page of each is read. If the labels belong to others, save each page as an image.",
+    )
+    SHARED_SCENE = (
+        WARNING,
+        "Leak between splits: images whose scene is also in train",
+        "Scores on them will be too good. With 'data.train=[train,val]', whole scenes are held out instead.",
+    )
     DUPLICATE_IMAGE = WARNING, "Duplicate images", ""
     LEAK = WARNING, "Leak between splits: the same image in both", "Scores on these images will be too good."
     SIMILAR_CLASSES = WARNING, "Class names that differ only by case", ""

@@ -6,12 +6,12 @@ import os
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from frcnn.datasets import depth
 from frcnn.datasets.depth import PixelRange
@@ -47,7 +47,7 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg
 PEEK = 4096  # bytes read at each end of the file
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _JPEG_FRAMES = (0xC0, 0xC1, 0xC2)
-_PNG_METADATA = (b"eXIf", b"Raw profile", b"XML:com.adobe.xmp")
+_PNG_METADATA = (b"eXIf", b"Raw profile", b"XML:com.adobe.xmp", b"acTL")
 LFS_POINTER_START = b"version https://git-lfs.github.com/spec/"
 LFS_POINTER_REASON = "it is only a Git LFS pointer; run `git lfs pull` in the clone to fetch the file"
 
@@ -175,14 +175,28 @@ def _upright_rgb(image: Image.Image, pixel_range: PixelRange | None) -> Image.Im
         image = depth.to_eight_bits(image, pixel_range)
     original.load()  # first, because Pillow turns a TIFF while loading it, and then drops the tag
     turn = _TURNS.get(orientation_of(original))
-    if image.has_transparency_data and image.mode != "RGBA":
-        image = image.convert("RGBA")
+    if original.has_transparency_data and not depth.is_deep_grey(original):
+        image = _on_background(image, original)
     if image.mode != "RGB":
         image = image.convert("RGB")
     if turn is not None:
         image = image.transpose(turn)
         image.info = {}  # with its tag, the upright picture would be turned again
     return image
+
+
+def _on_background(image: Image.Image, original: Image.Image) -> Image.Image:
+    """On white, as in a viewer; or on black or grey, where white would hide what the image shows."""
+    layers = original.convert("RGBA")
+    alpha, colours = layers.getchannel("A"), (layers if image is original else image).convert("RGB")
+    counts = alpha.histogram()
+    is_band = original.format == "TIFF" and not counts[0]  # such as infrared, which is often tagged as alpha
+    if is_band or sum(counts) in (counts[0], counts[255]):  # some programs leave an unused alpha at 0
+        return colours
+    levels = np.array(colours.convert("L").histogram(alpha))
+    hidden = {level: levels[max(level - 24, 0) : level + 25].sum() / levels.sum() for level in (255, 0, 128)}
+    level = min(hidden, key=lambda level: max(hidden[level], 0.1))
+    return Image.composite(colours, Image.new("RGB", image.size, (level,) * 3), alpha)
 
 
 def _to_tensor(image: Image.Image) -> "Tensor":
@@ -198,6 +212,7 @@ class Header(NamedTuple):
     length: int  # of the file
     signature: int  # of its length and both its ends, so equal for identical files
     is_deep: bool  # it has more than 8 bits a channel
+    pages: int  # or frames; only the first is read
 
 
 def read_header(path: str) -> Header:
@@ -221,7 +236,7 @@ def read_header_if_small(path: str, most_pixels: int) -> Header | None:
     if not length:
         raise ImageError(path, "the file is empty")
     height, width = _plain_size(start, end)
-    orientation, deep = 1, False
+    orientation, deep, pages = 1, False, 1
     if not 0 < height * width <= MAX_PIXELS:
         with opened(path) as image:
             if image.width * image.height > most_pixels:
@@ -231,11 +246,24 @@ def read_header_if_small(path: str, most_pixels: int) -> Header | None:
             # Pillow gives a TIFF's size upright already.
             width, height = image.size[:: -1 if swaps_axes(orientation) and image.format != "TIFF" else 1]
             complete = _ends_properly(image, start, end, length)
+            pages = _count_pages(image)
         if not complete:
             del image  # a PNG's pixels
             read_picture(path, at_least=(1, 1))  # some cameras append data, so only decoding can tell
     digest = hashlib.sha256(length.to_bytes(8) + start + end).digest()
-    return Header(height, width, orientation, length, int.from_bytes(digest[:8]), deep)
+    return Header(height, width, orientation, length, int.from_bytes(digest[:8]), deep, pages)
+
+
+def _count_pages(image: Image.Image) -> int:
+    """Without previews: a camera's further images, and the smaller levels of a pyramid."""
+    size, pages = image.size, 1
+    with suppress(Exception):  # damage after the first page must not cost the image
+        if image.format != "TIFF":
+            return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+        for page in ImageSequence.Iterator(image):
+            is_preview = page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101 or 2 * page.width <= size[0] + 1  # type: ignore[attr-defined]
+            pages += page.tell() > 0 and not is_preview
+    return pages
 
 
 def _open_without_waiting(path: str, flags: int) -> int:

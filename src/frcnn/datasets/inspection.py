@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,8 @@ from PIL import Image
 
 from frcnn.datasets.depth import PixelRange, common_range, used_range
 from frcnn.datasets.images import PEEK, Header, ImageError, opened, read_header, read_header_if_small, read_picture
+from frcnn.errors import RunError, UserError
+from frcnn.files import replacing, user_cache
 from frcnn.terminal import Bar
 
 _THUMBNAIL, _DETAIL = 16, 64  # sides at which pictures are compared: all of them, then the closest
@@ -23,6 +26,7 @@ _CLOSEST = 3
 _THREADS, _HEADERS_AT_ONCE = 8, 256
 _PIXELS_AT_ONCE = 100_000_000  # in all threads; one takes up to 8 bytes while it is decoded and converted
 _RANGE_SAMPLE = 256  # pictures whose values decide a dataset's pixel range
+_CACHED_BYTES, _CACHED_SETS = 100 << 20, 8  # less is decoded in a moment
 T = TypeVar("T")
 
 
@@ -79,8 +83,27 @@ class Inspector:
                     pairs.append((first, index))
         return pairs
 
-    def lookalikes(self, paths: Sequence[str]) -> list[tuple[int, int]]:
-        """Pairs of indices that show one picture, saved again or at another size."""
+    def thumbnails(self, paths: Sequence[str]) -> np.ndarray:
+        """(I, 16, 16, 3), and black for an image that cannot be read. Those of a large dataset are cached."""
+        self.inspect(paths)
+        readable = [path for path in dict.fromkeys(paths) if path in self.headers]
+        new = [path for path in readable if path not in self._thumbnails and not self.headers[path].is_deep]
+        if sum(self.headers[path].length for path in new) > _CACHED_BYTES:
+            self._decode_with_cache(new)
+        else:
+            self._decode(new, "Comparing images")
+        deep = self._by_threads([path for path in readable if self.headers[path].is_deep])
+        found = self._thumbnails | dict(_for_each(_deep_thumbnail, deep, "Comparing images", 1))
+        thumbnails = np.zeros((len(paths), 3 * _THUMBNAIL**2), np.uint8)
+        for row, thumbnail in zip(thumbnails, map(found.get, paths), strict=True):
+            row[:] = thumbnail if isinstance(thumbnail, np.ndarray) else 0
+        return thumbnails.reshape(-1, _THUMBNAIL, _THUMBNAIL, 3)
+
+    def lookalikes(self, paths: Sequence[str], among: int = 4096) -> list[tuple[int, int]]:
+        """Pairs of indices that show one image, saved again or at another size.
+
+        Each is compared with at most `among` of about its brightness, which keeps the time linear.
+        """
         self._decode([path for path in paths if path in self.headers and path not in self._thumbnails], "Comparing")
         known = np.array([index for index, path in enumerate(paths) if path in self._thumbnails], dtype=int)
         if not len(known):
@@ -88,7 +111,7 @@ class Inspector:
         thumbnails = np.stack([self._thumbnails[paths[index]] for index in known])
         detail = lru_cache(maxsize=1024)(lambda index: _thumbnail(paths[index], _DETAIL))
         pairs = []
-        for one, options in _close_thumbnails(thumbnails):
+        for one, options in _close_thumbnails(thumbnails, among):
             index = int(known[one])
             for other in known[options].tolist():
                 if _same_picture(self.headers[paths[index]], self.headers[paths[other]], detail(index), detail(other)):
@@ -105,6 +128,19 @@ class Inspector:
             else:
                 self._thumbnails[path] = result
         return faults
+
+    def _decode_with_cache(self, paths: list[str]) -> None:
+        """Every start of a run, every rank and every `eval` would otherwise decode the whole dataset."""
+        files = [(path, self.headers[path].signature, Path(path).stat().st_mtime_ns) for path in paths]
+        cache = user_cache() / "thumbnails" / f"{hashlib.sha256(ascii(files).encode()).hexdigest()[:24]}.npy"
+        with suppress(OSError, ValueError, EOFError):
+            self._thumbnails.update(zip(paths, np.load(cache), strict=True))
+            return
+        if not self._decode(paths, "Comparing images"):
+            with suppress(OSError, RunError, UserError), replacing(cache, sync=False) as stream:
+                np.save(stream, [self._thumbnails[path] for path in paths])
+                for old in sorted(cache.parent.glob("*.npy"), key=os.path.getmtime, reverse=True)[_CACHED_SETS - 1 :]:
+                    old.unlink()
 
     def _by_threads(self, paths: list[str]) -> dict[int, list[str]]:
         """By how many may be decoded together. A lock would not do: each thread keeps the memory that it has freed."""
@@ -160,14 +196,22 @@ def _thumbnail(path: str, side: int = _THUMBNAIL) -> np.ndarray:
     return np.asarray(picture.resize((side, side), Image.Resampling.BOX)).ravel()
 
 
-def _close_thumbnails(thumbnails: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _deep_thumbnail(path: str) -> np.ndarray:
+    """By the image's own range of values, since 12 bits of 16 would look black."""
+    with opened(path) as image:
+        pixel_range = common_range([used_range(image)])
+    small = read_picture(path, pixel_range=pixel_range).resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
+    return np.asarray(small).ravel()
+
+
+def _close_thumbnails(thumbnails: np.ndarray, among: int) -> Iterator[tuple[int, np.ndarray]]:
     """Each thumbnail with the few that it most nearly equals. Only those of about the same brightness are compared."""
     brightness = thumbnails.mean(axis=1)
     order = np.argsort(brightness, kind="stable")
     brightness = brightness[order]
     for start in range(0, len(order), 256):
         rows = order[start : start + 256]
-        first = int(np.searchsorted(brightness, brightness[start] - 2))
+        first = max(int(np.searchsorted(brightness, brightness[start] - 2)), start - among)
         columns = order[first : start + 256]
         ones, others = (thumbnails[each].astype(np.float32) - 128 for each in (rows, columns))
         squared = (ones**2).sum(1)[:, None] + (others**2).sum(1) - 2 * ones @ others.T

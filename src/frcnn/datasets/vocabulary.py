@@ -37,6 +37,8 @@ _LABEL_WORDS = _set(
     "étiquettes anotações annotazioni разметка 标注 标签 標註 ラベル 라벨"
 )
 _FILLERS = _IMAGE_WORDS | _LABEL_WORDS | _set("instances coco voc yolo obj data set split list json txt")
+_BACKGROUND_WORDS = _set("background backgrounds bg negative negatives neg empty")
+_UNLABELLED_WORDS = _set("unlabelled unlabeled unannotated todo pending new raw")
 _LIST_FOLDERS = _set("imagesets main splits lists")
 _NESTED = ({"train", "trainval"}, {"val", "trainval"})
 
@@ -71,6 +73,14 @@ def is_image_folder(name: str) -> bool:
 
 def is_label_folder(name: str) -> bool:
     return bool(_words(name) & _LABEL_WORDS) and _words(name) <= _FILLERS
+
+
+def is_background_folder(name: str) -> bool:
+    return bool(_words(name) & _BACKGROUND_WORDS) and _words(name) <= _FILLERS | _BACKGROUND_WORDS | {"samples"}
+
+
+def is_unlabelled_folder(name: str) -> bool:
+    return bool(_words(name) & _UNLABELLED_WORDS) or _words(name) >= {"to", "label"}
 
 
 def is_structural(name: str) -> bool:

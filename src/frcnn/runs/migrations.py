@@ -28,6 +28,8 @@ ADDED_KEYS: Config = {
     "optim.vit_layer_decay": 0.8,
     "trainer.budget": None,
     "data.tile": None,
+    "data.holdout": "images",
+    "data.unlabelled": "beside",
     "data.voc_origin": 1,
     "data.iscrowd": "crowd",
     "data.encoding": "cp1252",

@@ -17,7 +17,7 @@ from frcnn.datasets.formats.names import (
 )
 from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, first_line, peek
 from frcnn.datasets.layout.finder import Finder
-from frcnn.datasets.layout.sources import Item, Site, Source, placed
+from frcnn.datasets.layout.sources import Item, Site, Source, images_in, placed
 from frcnn.datasets.layout.tree import stem_of
 from frcnn.datasets.vocabulary import fold, is_plain_split, is_structural, role_of
 from frcnn.terminal import plural
@@ -157,7 +157,7 @@ class _Pool:
             items, stale = [], []
             for target in declared.targets:
                 if target.is_dir():
-                    items += [item for source in self.folders for item in items_in(target, source)]
+                    items += self._items_in(target)
                 else:
                     found = self._find(self._names(target), declared.name)
                     items += [item for item in found.values() if item]
@@ -170,6 +170,14 @@ class _Pool:
                 self.site.findings.notice(f"The split list {where} matches no labelled file, so it is ignored.")
         if "train" not in roles and "trainval" not in roles:
             yield from self._merge([each for each in per_class if role_of(_split_of(each)) not in roles])
+
+    def _items_in(self, folder: Path) -> list[Item]:
+        """A declared folder without any labelled image holds backgrounds."""
+        items = [item for source in self.folders for item in items_in(folder, source)]
+        if any(item.label for item in items) or self.site.unlabelled == "beside":
+            return items
+        below = [each for each in self.site.finder.files if each.is_relative_to(folder)]
+        return [Item(None, path) for path in images_in(self.site, below) if path not in self.site.paired]
 
     def _is_per_class(self, declared: Declaration) -> bool:
         if "_" not in declared.name or declared.targets != (declared.location,):
@@ -184,7 +192,11 @@ class _Pool:
 
     def _lines(self, file: Path) -> list[str]:
         lines = self.site.decoder.lines(file, MAX_DATASET_FILE_BYTES)
-        return [line for line in lines if line and not line.startswith("#")]
+        return [
+            line
+            for line in lines
+            if line and (not line.startswith("#") or self.site.finder.knows(line.rpartition("/")[2]))
+        ]
 
     def _marked(self, line: str) -> re.Match[str] | None:
         match = _MARKED.fullmatch(line)
@@ -241,6 +253,9 @@ class _Pool:
             name, role, home = around.name, around.role, around.home
         else:
             name, home = declared.name, around.home if is_structural(self.base.name) else self.base
+        if self.site.unlabelled == "skip":
+            self.site.skipped.update(str(item.image) for item in items if not item.label)
+            items = [item for item in items if item.label]
         unique = tuple(dict.fromkeys(items))
         return replace(self.folders[0], location=declared.location, home=home, name=name, role=role, items=unique)
 

@@ -1,5 +1,6 @@
 """From a folder to the sources of labels in it, each with its format, its images and its split."""
 
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -16,8 +17,18 @@ from frcnn.datasets.formats.table import EXPORTS, FORMATS, IMAGE, SUFFIXES, form
 from frcnn.datasets.formats.text import Decoder, first_line, peek, quoted, read_bytes
 from frcnn.datasets.layout.finder import Finder, NotFound
 from frcnn.datasets.layout.tree import ARCHIVES, Tree, is_camera_name, stem_of, walk
-from frcnn.datasets.vocabulary import fold, is_label_folder, is_plain_split, is_structural, role_of, without_split
+from frcnn.datasets.vocabulary import (
+    fold,
+    is_background_folder,
+    is_label_folder,
+    is_plain_split,
+    is_structural,
+    is_unlabelled_folder,
+    role_of,
+    without_split,
+)
 
+_FEW = 0.2  # of the images; where more have no label file, the labelling is probably unfinished
 _SAMPLE = 200  # files of a folder that are looked into to tell its format
 _TELLING_NAME = re.compile(r"instances|coco|annotation|label|^result\.", re.I)
 _UNREAD = {'"asset"': "VoTT's own JSON", '"vid"': "a project of VIA 3"}
@@ -57,20 +68,22 @@ class Site:
         decoder: Decoder,
         *,
         image_folders: Sequence[Path] = (),
+        unlabelled: str = "auto",
         widen: bool = False,
         fallback: "Site | None" = None,
     ) -> None:
         self.anchor, self.findings, self.decoder = anchor, findings, decoder
-        self.image_folders, self.fallback = image_folders, fallback
+        self.image_folders, self.unlabelled, self.fallback = image_folders, unlabelled, fallback
         self.root = dataset_folder(anchor) if widen else anchor
         self.is_incidental = widen and not image_folders and fallback is None  # nobody said that images are here
         self.paired: set[str | NotFound] = set()  # the images that have a label file of their name
+        self.skipped: set[str] = set()  # those without one that data.unlabelled=background would use
 
     @cached_property
     def tree(self) -> Tree:
         tree = self._walk_from(self.root)
-        for folder in tree.unopened:
-            self.findings.notice(f"The folder {folder} cannot be opened and is left out.")
+        for folder, reason in tree.unopened.items():
+            self.findings.notice(f"The folder {folder} {reason} and is left out.")
         return tree
 
     @cached_property
@@ -161,8 +174,13 @@ class Survey:
             suffix = Path(names[0]).suffix.lower()
             kinds = [kind for kind in likely if "image" in FORMATS[kind].holds and suffix in FORMATS[kind].suffixes]
             has_labels = any(folder in each for each in self.folders.values())
-            if kinds and (is_blank or (any(map(is_label_folder, folder.parts[-2:])) and not has_labels)):
+            is_for_labels = any(map(is_label_folder, (*folder.parts[-2:], *folder.relative_to(self._site.root).parts)))
+            if kinds and (is_blank or (is_for_labels and not has_labels)):
                 self.folders[kinds[0]][folder] = names
+
+    def unread_stems(self) -> set[str]:
+        """Of the images that have a file of their name in no known format."""
+        return {stem_of(name) for _, names in self._unknown_folders for name in names}
 
     def explain_absence(self) -> str:
         """Why a folder without labels may have seemed to hold some. Raises the fault of a damaged file."""
@@ -198,10 +216,9 @@ def find_sources(site: Site, survey: Survey, *, exports: bool) -> list[Source]:
     for kind in EXPORTS if exports else [kind for kind in FORMATS if kind not in EXPORTS]:
         files = [file for file, its_kind in survey.files.items() if its_kind == kind]
         sources += [source for file in files for source in file_sources(site, kind, file)]
-        folders = list(_folder_sources(site, kind, survey.folders.get(kind, {})))
-        sources += _with_backgrounds(folders) if kind == "yolo" else folders
+        sources += _folder_sources(site, kind, survey.folders.get(kind, {}))
     shared = Path(os.path.commonpath([source.location for source in sources])) if sources else site.root
-    return [placed(source, shared) for source in sources]
+    return _with_backgrounds([placed(source, shared) for source in sources], survey.unread_stems())
 
 
 def file_sources(site: Site, format_name: str, file: Path) -> list[Source]:
@@ -273,19 +290,72 @@ def _top_of(folder: Path, site: Site, project_file: str | None) -> Path:
     return next((step for step in reversed(steps) if not site.tree.has_images_below(step)), folder)
 
 
-def _with_backgrounds(sources: list[Source]) -> Iterator[Source]:
-    """In YOLO data, an image without a label file shows no object, if its folder is one source's alone."""
-    claimed = {item.image for source in sources for item in source.items}
-    folders = [image_folders(source) for source in sources]
-    users = Counter(folder for each in folders for folder in each)
-    for source, own in zip(sources, folders, strict=True):
-        listing = source.site.finder.files
-        paths = [f"{each}{os.sep}{name}" for each in own if users[each] == 1 for name in listing.get(each, ())]
-        labelled = {stem_of(path) for path in paths if path in claimed}
-        extra = tuple(Item(None, path) for path in paths if stem_of(path) not in labelled and not is_camera_name(path))
-        yield replace(source, items=source.items + extra)
+def _with_backgrounds(sources: list[Source], unread: set[str]) -> list[Source]:
+    """Adds the images without a label file that `data.unlabelled` takes as showing no object."""
+    result = {source: source for source in sources}
+    for format_name in dict.fromkeys(source.format for source in sources if source.items):
+        folders = {each: _image_folders(each) for each in sources if each.format == format_name and each.items}
+        site = next(iter(folders)).site
+        users = Counter(folder for each in folders.values() for folder in each)
+        owners = _background_owners(site, folders, unread)
+        for source, own in folders.items():
+            paths = images_in(site, [folder for folder in own if users[folder] == 1])
+            labelled = {stem_of(path) for path in paths if path in site.paired}
+            beside = [path for path in paths if stem_of(path) not in labelled]
+            apart = owners.get(source, [])
+            if site.unlabelled == "background":
+                taken = beside + images_in(site, apart)
+            elif site.unlabelled == "auto":
+                are_few = format_name == "yolo" and len(beside) <= math.ceil(_FEW * (len(beside) + len(source.items)))
+                taken = beside * are_few + images_in(site, _backgrounds(apart, source, own))
+            else:
+                taken = beside * (site.unlabelled == "beside" and format_name == "yolo")
+            site.skipped.update({*beside, *images_in(site, apart)}.difference(taken))
+            result[source] = replace(source, items=source.items + tuple(Item(None, path) for path in taken))
+    return list(result.values())
 
 
-def image_folders(source: Source) -> list[Path]:
+def _background_owners(site: Site, folders: dict[Source, list[Path]], unread: set[str]) -> dict[Source, list[Path]]:
+    """The folders without any labelled image that lie among a source's images, or that are named as backgrounds."""
+    tops, homes, owners = defaultdict(set), defaultdict(set), defaultdict(list)
+    for source, own in folders.items():
+        homes[source.home, "train" if source.role in (None, "trainval") else source.role].add(source)
+        for folder in own:
+            steps = [each for each in (folder, *folder.parents) if each != site.root and each.is_relative_to(site.root)]
+            top = next((each for each in steps if is_structural(each.name) or role_of(each.name)), folder)
+            tops[top].update([source] * (top != site.root))
+    for folder, names in site.finder.files.items():
+        if any(f"{folder}{os.sep}{name}" in site.paired or stem_of(name) in unread for name in names):
+            continue
+        for above in folder.parents:
+            parts = folder.relative_to(above).parts
+            role = next(filter(None, map(role_of, parts)), None)
+            found = [source for source in tops.get(above, ()) if role in (None, source.role)]
+            if not found and any(map(is_background_folder, parts)):
+                found = list(homes.get((above, role or "train"), ()))
+            if found:
+                owners[found[0]] += [folder] * (len(found) == 1)
+                break
+    return owners
+
+
+def _backgrounds(folders: list[Path], source: Source, labelled: list[Path]) -> list[Path]:
+    """In YOLO data, a folder of its own is enough, unless its name says that it is waiting for labels."""
+    batches = {re.sub(r"\d+", "0", str(each)) for each in labelled}  # such as batch2 beside a labelled batch1
+
+    def is_background(folder: Path) -> bool:
+        parts = folder.relative_to(source.home).parts if folder.is_relative_to(source.home) else (folder.name,)
+        is_waiting = re.sub(r"\d+", "0", str(folder)) in batches or any(map(is_unlabelled_folder, parts))
+        return any(map(is_background_folder, parts)) or (source.format == "yolo" and not is_waiting)
+
+    return list(filter(is_background, folders))
+
+
+def images_in(site: Site, folders: list[Path]) -> list[str]:
+    listing = site.finder.files
+    return [f"{each}{os.sep}{name}" for each in folders for name in listing.get(each, ()) if not is_camera_name(name)]
+
+
+def _image_folders(source: Source) -> list[Path]:
     paths = (item.image for item in source.items if isinstance(item.image, str))
     return [Path(folder) for folder in sorted({path.rpartition(os.sep)[0] for path in paths})]

@@ -6,19 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from frcnn import shell
-from frcnn.datasets.findings import Findings, some
+from frcnn.datasets.findings import Findings, Kind, some
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, format_of
 from frcnn.datasets.formats.text import Decoder
 from frcnn.datasets.layout.lists import apply_lists, from_list, items_in
-from frcnn.datasets.layout.sources import Site, Source, Survey, file_sources, find_sources, placed
+from frcnn.datasets.layout.sources import Item, Site, Source, Survey, file_sources, find_sources, placed
 from frcnn.datasets.layout.tree import ARCHIVES, absolute
 from frcnn.datasets.vocabulary import fold, is_plain_split, role_of, roles_clash
 from frcnn.errors import UserError
+from frcnn.terminal import plural
 
 SPLITS = ("train", "val", "test")
 _OTHER_TITLES = ", ".join(each.title for name, each in FORMATS.items() if name not in EXPORTS)
@@ -36,17 +37,25 @@ class Layout:
         self.given = {split: _as_list(config.get(split)) for split in SPLITS}
         self.root = _folder("data.root", config["root"], None) if config.get("root") is not None else None
         self.image_folders = [_folder("data.images", each, self.root) for each in _as_list(config.get("images"))]
-        self.site = Site(self.root, findings, self.decoder, image_folders=self.image_folders) if self.root else None
+        self._new_site = partial(
+            Site,
+            findings=findings,
+            decoder=self.decoder,
+            image_folders=self.image_folders,
+            unlabelled=config.get("unlabelled", "auto"),
+        )
+        self.site = self._new_site(self.root) if self.root else None
         self._sites: dict[Path, Site] = {}
         self._surveys: dict[Site, Survey] = {}
         self._found: dict[tuple[Site, bool], list[Source]] = {}
+        self._nested: list[Source] = []
         self._chosen: dict[str, list[Source]] = {}
 
     def sources(self, split: str) -> list[Source]:
         """Empty if there is no such split."""
         if split not in self._chosen:
             named = [source for each in self.given[split] for source in self._resolve(split, each)]
-            self._chosen[split] = list(dict.fromkeys(named)) or self._from_layout(split)
+            self._chosen[split] = _without_repeats(named) or self._from_layout(split)
         return self._chosen[split]
 
     def peers(self, source: Source) -> list[Source]:
@@ -70,6 +79,30 @@ class Layout:
                 ):
                     self.findings.notice(f"{folder} holds images, but no labels were found that make them a split.")
                     return
+
+    def mention_left_out(self, read: list[Source], seen: set[str], *, is_everything: bool) -> None:
+        """Name the images that no split has. `seen` are those of the sources that were `read`."""
+        self._mention_sources([each for each in self._nested if not _is_among(each, read)])
+        listed = self._listed if self.site in self._surveys else []
+        known = seen.union(str(item.image) for source in listed for item in source.items)
+        folders = {Path(folder) for folder in {path.rpartition(os.sep)[0] for path in seen}}
+        # A label file that was not read, such as the test split's, may name any image but those in a split's folder.
+        is_complete = bool(listed) and all(each.items or _is_among(each, read) for each in listed)
+        if not (is_everything or any(each.items for each in read)):
+            folders = {folder for folder in folders if any(map(is_plain_split, folder.parts[-2:]))}
+        is_listed = any(each.items and each.location.suffix == ".txt" for each in read)
+        for site in dict.fromkeys(source.site for source in read):
+            for folder, names in site.finder.files.items():
+                if folder not in folders and not (is_complete and site is self.site):
+                    continue
+                paths = (f"{folder}{os.sep}{name}" for name in names)
+                unused = [path for path in paths if path not in known and path not in site.paired]
+                if len(unused) == len(names) and "test" in map(role_of, filter(is_plain_split, folder.parts[-2:])):
+                    self.findings.notice(f"Not used: the {plural(len(names), 'image')} of {folder}, without labels.")
+                    continue
+                for path in unused:
+                    is_skipped = path in site.skipped and (site.unlabelled == "skip" or not is_listed)
+                    self.findings.add(Kind.SKIPPED_IMAGE if is_skipped else Kind.UNLABELLED_IMAGE, path)
 
     def _from_layout(self, split: str) -> list[Source]:
         if self.site is None:
@@ -106,14 +139,18 @@ class Layout:
 
     def _mention_unused(self, train: list[Source], dataset: list[Source]) -> None:
         unused = [each for each in dataset if each not in train and not is_plain_split(each.name)]
-        unused = [each for each in unused if each.role in (None, "train") and not self._named_elsewhere(each, "train")]
-        if unused:
-            where = some([each.part or relative(self.root, each.location) for each in unused])
-            self.findings.notice(f"Not used: {where}. Name it in data.train, data.val or data.test to use it.")
+        self._mention_sources(
+            [each for each in unused if each.role in (None, "train") and not self._named_elsewhere(each, "train")]
+        )
         if self.site is not None and self.format is None and train[0].format in EXPORTS:
             survey = self._surveys[self.site]
             for kind in sorted({*survey.folders, *survey.files.values()}.difference(EXPORTS)):
                 self.findings.notice(f"Not used: the {FORMATS[kind].title} labels, which data.format={kind} reads.")
+
+    def _mention_sources(self, unused: list[Source]) -> None:
+        if unused:
+            where = some([each.part or relative(self.root, each.location) for each in unused])
+            self.findings.notice(f"Not used: {where}. Name it in data.train, data.val or data.test to use it.")
 
     @cached_property
     def _listed(self) -> list[Source]:
@@ -219,6 +256,9 @@ class Layout:
         found = self._below(folder, self._all_in(site)) or self._below(folder, self._of_kind(site, exports=False))
         if not found:
             raise UserError(f"data.{split}: {folder} holds no labels, and no labels belong to its images.")
+        if any(each.home == folder for each in found):  # not the datasets that lie inside this one
+            self._nested += [each for each in found if each.home != folder]
+            found = [each for each in found if each.home == folder]
         if len({each.role for each in found}) > 1:
             fitting = [each for each in found if each.role and not roles_clash(each.role, split)]
             found = [each for each in fitting if each.role == split] or fitting or found
@@ -233,10 +273,20 @@ class Layout:
         if self.site is not None and self.site.covers(folder):
             return self.site
         if folder not in self._sites:
-            self._sites[folder] = Site(
-                folder, self.findings, self.decoder, image_folders=self.image_folders, widen=True, fallback=self.site
-            )
+            self._sites[folder] = self._new_site(folder, widen=True, fallback=self.site)
         return self._sites[folder]
+
+
+def _without_repeats(sources: list[Source]) -> list[Source]:
+    """Folders and lists that overlap give each image once."""
+    kept: list[Source] = []
+    taken: set[Item] = set()
+    for source in sources:
+        items = tuple(item for item in source.items if item not in taken)
+        taken.update(items)
+        if items or not (source.items or _is_among(source, kept)):
+            kept.append(source if len(items) == len(source.items) else replace(source, items=items))
+    return kept
 
 
 def _qualified(source: Source, among: Sequence[Source]) -> str:

@@ -1,8 +1,10 @@
 """One walk over a dataset's folder. Paths are plain text here, since there may be millions."""
 
+import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +12,15 @@ from pathlib import Path
 from frcnn.datasets.images import CAMERA_SUFFIXES, IMAGE_SUFFIXES
 from frcnn.datasets.vocabulary import is_structural
 from frcnn.errors import UserError
+from frcnn.files import LEDGER
 
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 MAX_DEPTH = 12
 MAX_FOLDERS = 200_000
 _SKIPPED_FOLDERS = {"__macosx", "__pycache__", "node_modules", "@eadir", "segmentationclass", "segmentationobject"}
-_NOT_DATA = {"check.json", "pyvenv.cfg"}  # the marks of a check's output and of a venv
+_SKIPPED_FOLDERS |= {"mlruns", "wandb", "lightning_logs"}
 _PREDICTIONS = "predictions.jsonl"
+_MARKS = {"pyvenv.cfg", "multirun.yaml", "check.json", _PREDICTIONS}
 
 
 @dataclass
@@ -26,7 +30,7 @@ class Tree:
     root: Path
     images: dict[Path, list[str]] = field(default_factory=dict)
     others: dict[Path, list[str]] = field(default_factory=dict)
-    unopened: list[Path] = field(default_factory=list)
+    unopened: dict[Path, str] = field(default_factory=dict)  # folders, each with the reason
     passed_over: list[Path] = field(default_factory=list)
 
     def files(self, *suffixes: str) -> Iterator[Path]:
@@ -42,44 +46,69 @@ class Tree:
 
 
 def walk(root: Path, anchor: Path | None = None, enter: Callable[[Path], bool] = lambda _: True) -> Tree:
-    """Everything below `root` but hidden files, and our own outputs unless they hold `anchor`.
+    """Everything below `root` but hidden files, and our own outputs unless the user points at them with `anchor`.
 
     Links are followed, each folder once.
     """
+    anchor = anchor or root
+    tree = _walk(root, anchor, enter, _listed_outputs(anchor))
+    if not tree.has_images_below(anchor) and (anchor / LEDGER).is_file():  # there is nothing else to mean
+        return _walk(root, anchor, enter, set())
+    return tree
+
+
+def _walk(root: Path, anchor: Path, enter: Callable[[Path], bool], hidden: set[str]) -> Tree:
+    """`hidden` is what to leave out of `anchor` itself."""
     tree, seen = Tree(root), set()
     queue = deque([(root, 0)])
     while queue:
         folder, depth = queue.popleft()
         try:
             with os.scandir(folder) as scan:
-                entries = [(entry.name, entry.is_dir()) for entry in scan if not entry.name.startswith(".")]
+                entries = {entry.name: entry.is_dir() for entry in scan}
         except OSError as error:
             if folder == root:
                 raise UserError(f"Cannot open the folder {root}: {error.strerror}.") from None
-            tree.unopened.append(folder)
+            tree.unopened[folder] = "cannot be opened"
             continue
-        names = sorted(name for name, is_folder in entries if not is_folder)
         real = folder.resolve()
-        if real in seen or _is_no_data(folder, names, anchor or root):
+        listed = hidden if folder == anchor else _listed_outputs(folder) if LEDGER in entries else set()
+        ours = {name for name in listed if not anchor.is_relative_to(folder / name)}
+        names = sorted(name for name in entries if not name.startswith(".") and name not in ours)
+        if real in seen or (_is_no_data(folder, names, bool(ours)) and not anchor.is_relative_to(folder)):
             tree.passed_over.append(folder)
             continue
         seen.add(real)
         if len(seen) > MAX_FOLDERS:
             raise UserError(f"{root} holds more than {MAX_FOLDERS:,} folders. Name the dataset's own folder.")
+        tree.passed_over += [folder / name for name in ours]
         for name in names:
-            (tree.images if is_image_name(name) else tree.others).setdefault(folder, []).append(name)
-        if depth < MAX_DEPTH:
-            below = sorted(name for name, is_folder in entries if is_folder and name.lower() not in _SKIPPED_FOLDERS)
-            queue.extend((folder / name, depth + 1) for name in below if enter(folder / name))
+            if not entries[name]:
+                (tree.images if is_image_name(name) else tree.others).setdefault(folder, []).append(name)
+            elif depth == MAX_DEPTH:
+                tree.unopened[folder / name] = f"lies more than {MAX_DEPTH} folders down"
+            elif name.lower() not in _SKIPPED_FOLDERS and enter(folder / name):
+                queue.append((folder / name, depth + 1))
     return tree
 
 
-def _is_no_data(folder: Path, names: list[str], anchor: Path) -> bool:
-    if anchor.is_relative_to(folder):
-        return False
-    if _PREDICTIONS in names and not is_structural(folder.name):  # a prediction may be written into a split's folder
+def _is_no_data(folder: Path, names: list[str], has_ledger: bool) -> bool:
+    """A run, a sweep, a virtual environment or a command's `out`. `names` are those that no ledger lists."""
+    if folder.name == "drawn" and (folder.parent / _PREDICTIONS).is_file():
         return True
-    return not _NOT_DATA.isdisjoint(names) or (folder.name == "drawn" and (folder.parent / _PREDICTIONS).is_file())
+    is_run = "checkpoints" in names and "config.yaml" in names and not any(map(is_structural, names))
+    # A command may have been told to write into a split's folder.
+    return is_run or (has_ledger and not names) or not (_MARKS.isdisjoint(names) or is_structural(folder.name))
+
+
+def _listed_outputs(folder: Path) -> set[str]:
+    """The files and sub-folders that the folder's ledger lists."""
+    names = set()
+    with suppress(OSError):
+        for line in (folder / LEDGER).read_bytes().splitlines()[1:]:
+            with suppress(ValueError, TypeError, LookupError):  # a full disk may have cut the last line
+                names.add(str(json.loads(line)[0]).partition("/")[0])
+    return names
 
 
 def is_image_name(name: str) -> bool:
