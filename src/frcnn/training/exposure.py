@@ -1,4 +1,4 @@
-"""Which pictures a run's starting weights were trained on. Validation scores on those are too good."""
+"""Which images a run's starting weights were trained on. Validation scores on those are too good."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from frcnn.runs.plan import Plan
 
 
 def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:
-    """The dataset with `trained_on_before` filled in, after a warning if validation has any of those pictures."""
+    """The dataset with `trained_on_before` filled in, after a warning if validation has any of those images."""
     if plan.saved and plan.resume_from:
         file, seen = plan.resume_from, unpacked(plan.saved.trained_on or "")
     elif plan.settings.weights is not None and plan.settings.weights != "coco":
@@ -24,15 +24,20 @@ def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:
         seen = _trained_on(peek_state(file))
     else:
         return dataset
-    val, keys = dataset.splits["val"], dataset.pictures["val"]
-    # A picture that is in both of today's splits has had its warning as a leak.
-    exposed = np.flatnonzero(np.isin(keys, np.array(seen, keys.dtype)) & ~np.isin(keys, dataset.pictures["train"]))
-    if len(exposed):
+    dataset, val = replace(dataset, trained_on_before=seen), dataset.splits["val"]
+    if len(exposed := exposed_images(dataset)):
         terminal.warn(
             f"{shell.short_path(file)} was trained on {len(exposed):,} of the {len(val):,} validation images, such as "
             f"{val.path(exposed[0]).name}, so the scores will be too good. Name images that it never saw in data.val."
         )
-    return replace(dataset, trained_on_before=seen)
+    return dataset
+
+
+def exposed_images(dataset: Dataset) -> np.ndarray:
+    """The validation images that the starting weights have seen. One that is also in train is a leak instead."""
+    keys = dataset.pictures["val"]
+    is_seen = np.isin(keys, np.array(dataset.trained_on_before, keys.dtype))
+    return np.flatnonzero(is_seen & ~np.isin(keys, dataset.pictures["train"]))
 
 
 def _trained_on(state: RunState | None) -> list[int]:
@@ -40,7 +45,7 @@ def _trained_on(state: RunState | None) -> list[int]:
         return []
     if state.trained_on is not None:
         return unpacked(state.trained_on)
-    # Version 0.1.0 kept no list, but its data may still be there, unchanged.
+    # The first checkpoints have no list, but their data may still be there, unchanged.
     if fingerprint := state.data_fingerprint.get("train"):
         with suppress(UserError):
             data = followed(state.config, state.started_in)["data"]

@@ -1,4 +1,4 @@
-"""Cross-validation: detections in every picture by a model that never saw it. Each fold is an ordinary run."""
+"""Cross-validation: detections in every image by a model that never saw it. Each fold is an ordinary run."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ from frcnn.training.derive import SCALE_KEYS, derive_settings
 from frcnn.training.parts import Parts
 from frcnn.training.summary import Run
 
-# A model that was picked by its scores on the held-out pictures would have seen them.
+# A model that was picked by its scores on the held-out images would have seen them.
 _NO_VALIDATION: Config = {"trainer.limit_val_batches": 0, "early_stopping.patience": None}
 _OWN_CHOICES = (*_NO_VALIDATION, "trainer.fast_dev_run", "trainer.enable_checkpointing", "trainer.max_time", "run_dir")
 _AS_WE_WRITE_IT: Config = {"format": "coco", "box_format": "xywh", "iscrowd": "crowd", "boxes_drawn_on": "upright"}
@@ -40,7 +40,7 @@ Train = Callable[[Job[TrainSettings], Parts], Run]  # the command's function
 
 
 def cross_validate(
-    job: Job[ReviewSettings], train: Train, parts: Parts, catalog: Catalog, pictures: np.ndarray, parent: Path
+    job: Job[ReviewSettings], train: Train, parts: Parts, catalog: Catalog, image_keys: np.ndarray, parent: Path
 ) -> Results:
     """The folds lie in a folder below `parent` that the data and settings name, so the same command resumes."""
     count = job.settings.folds
@@ -51,13 +51,15 @@ def cross_validate(
         )
     training = _training_job(job, catalog)
     folds = deal_folds(catalog, count)
-    out = OutputFolder(parent / FOLDS / _name(job, training, catalog, pictures), overwrite=job.settings.overwrite)
+    out = OutputFolder(
+        parent / FOLDS / _name(job, training, catalog, image_keys, folds), overwrite=job.settings.overwrite
+    )
 
     found = []
     for fold in range(count):
         held = np.flatnonzero(folds == fold)
         unseen, file = catalog.select(held), out.path / f"{fold + 1}.detections.json"
-        title = f"\nFold {fold + 1} of {count}, with {terminal.plural(len(held), 'picture')} held out"
+        title = f"\nFold {fold + 1} of {count}, with {terminal.plural(len(held), 'image')} held out"
         if out.wrote(file):
             terminal.say(f"{title}: finished earlier.")
         else:
@@ -81,7 +83,7 @@ def _training_job(job: Job[ReviewSettings], catalog: Catalog) -> Job[TrainSettin
     reading |= _AS_WE_WRITE_IT | {"pixel_range": list(catalog.pixel_range or ()) or "full"}
     kept = ("tile", "batch_size", "num_workers", "worker_timeout")
     changes = {f"data.{key}": value for key, value in reading.items() if key not in kept}
-    # One input size, since frozen features are stored by the resized picture.
+    # One input size, since frozen features are stored by the resized image.
     changes |= {key: size for key, size in derive_settings(settings, catalog).items() if key in SCALE_KEYS}
     changes |= _NO_VALIDATION | {"ckpt_path": "auto"}
     typed = [key for key in job.typed if not within(key, *own_keys)]
@@ -89,12 +91,14 @@ def _training_job(job: Job[ReviewSettings], catalog: Catalog) -> Job[TrainSettin
     return replace(job, settings=settings.updated(changes), typed=(*typed, *changes), swept=())  # type: ignore[arg-type]
 
 
-def _name(job: Job[ReviewSettings], training: Job[TrainSettings], catalog: Catalog, pictures: np.ndarray) -> str:
+def _name(
+    job: Job[ReviewSettings], training: Job[TrainSettings], catalog: Catalog, image_keys: np.ndarray, folds: np.ndarray
+) -> str:
     """It changes with whatever would change the detections."""
     requested = flatten(as_requested(training).settings.plain)
     deciding = {key: value for key, value in requested.items() if is_identity(key) or key in LENGTH_KEYS}
-    searching = [job.settings.folds, job.settings.tile, job.settings.tile_overlap]
-    content = [catalog.fingerprint(), catalog.image_ids.tolist(), catalog.class_ids, pictures.tolist()]
+    searching = [folds.tolist(), job.settings.tile, job.settings.tile_overlap]
+    content = [catalog.fingerprint(), catalog.image_ids.tolist(), catalog.class_ids, image_keys.tolist()]
     return hashlib.sha256(json.dumps([deciding, searching, content], sort_keys=True).encode()).hexdigest()[:12]
 
 

@@ -24,6 +24,7 @@ from frcnn.runs.finding import last_of
 from frcnn.runs.plan import Plan, resume_command
 from frcnn.terminal import plural
 from frcnn.training.best import Best
+from frcnn.training.exposure import exposed_images
 
 _NEAR_ZERO = 0.05  # of AP50
 _FEW_STEPS, _FEW_OBJECTS = 100, 50  # to learn from
@@ -119,11 +120,14 @@ def close_finished(plan: Plan, backbone: nn.Module | None) -> Run:
 
 def run_warnings(state: RunState, dataset: Dataset, metrics: Metrics) -> list[str]:
     """What a reader of this run's score must know."""
+    leaks = [str(dataset.leaks["val"])] if "val" in dataset.leaks else []
+    if exposed := len(exposed_images(dataset)):
+        leaks.append(f"The score is too good: the starting weights have seen {plural(exposed, 'validation image')}.")
     if metrics["AP50"] is None or metrics["AP50"] >= _NEAR_ZERO:
-        return []
+        return leaks
     causes = "".join(f"\n  - {cause}" for cause in likely_causes(state, dataset))
     audit = f"\n`{shell.command('check')}` with this run's data.* keys draws the labels on their images."
-    return [f"AP is near 0. Likely causes:{causes}{audit}"]
+    return [*leaks, f"AP is near 0. Likely causes:{causes}{audit}"]
 
 
 def likely_causes(state: RunState, dataset: Dataset) -> list[str]:
