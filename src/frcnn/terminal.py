@@ -131,6 +131,11 @@ class Bar:
         else:
             self.show(f"{self.title}  {self.done}", None, pace(speed, None, self._unit))
 
+    def say(self, message: str) -> None:
+        """A line that stays, and so takes the place of the next one that would be due."""
+        self._written_at = time.monotonic()
+        say(message)
+
     def show(self, title: str, share: float | None, status: str = "", detail: str = "", *, line: bool = False) -> None:
         """Ask `is_due` first. With `line`, it is also written if it is not time for a line yet."""
         self._drawn_at = time.monotonic()

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from frcnn.config.rules import budget_seconds
-from frcnn.training.callbacks import budget, throughput
+from frcnn.training.callbacks import budget, progress
 from frcnn.training.module import DetectorModule
 from tests.training.harness import differences, stop_after
 
@@ -19,7 +19,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, slowness=lambda step: 1)
     real = budget.time.time
     fake = SimpleNamespace(time=lambda: real() + clock.now, perf_counter=lambda: clock.now)
-    for module in (budget, throughput):
+    for module in (budget, progress):
         monkeypatch.setattr(module, "time", fake)
 
     def charge(name, seconds):

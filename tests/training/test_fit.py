@@ -33,7 +33,7 @@ def test_report_d_the_device_in_use_is_told_and_nothing_else_is_said(new_run):
         output = new_run().start(whole=True)
     assert [str(warning.message) for warning in caught] == []
     assert re.search(r"Training on CPU \(\d+ threads?\).*weights on cpu, first batch on cpu", output)
-    assert re.search(r"epoch 2/2 .* AP50 .* images/s, data wait \d+%, peak memory [\d.]+ GB", output)
+    assert re.search(r"epoch 2/2 .* AP50 .* images/s, data wait \d+%, peak memory [\d.]+ GiB", output)
     assert not re.search(r"\x1b|\r|Tip|GPU available|Trainer", output)
 
 
@@ -42,7 +42,7 @@ def test_a_terminal_gets_a_bar(new_run, monkeypatch):
     monkeypatch.setattr(
         terminal, "console", Console(file=screen, force_terminal=True, force_interactive=True, width=80)
     )
-    monkeypatch.setattr("frcnn.training.callbacks.progress._REDRAW_SECONDS", 0)
+    monkeypatch.setattr("frcnn.terminal._REDRAW_SECONDS", 0)
     new_run("trainer.max_epochs=1").start()
     for part in ("━", "batch 2/4", "images/s", " left", "cls ", "validating 2/5", "scoring"):
         assert part in screen.getvalue()

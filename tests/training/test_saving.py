@@ -113,7 +113,7 @@ def test_non_finite_gradient_of_a_finite_loss_is_never_saved(new_run):
     assert run.checkpoint()["global_step"] == 2
 
 
-def test_full_disk_that_tensorboard_meets_first(new_run, monkeypatch):
+def test_full_disk_that_only_tensorboard_meets_costs_one_warning(new_run, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -122,7 +122,9 @@ def test_full_disk_that_tensorboard_meets_first(new_run, monkeypatch):
 
     unhandled = []
     monkeypatch.setattr("threading.excepthook", unhandled.append)
-    assert "disk is full" in new_run().start(status=1, on_validation_start=fill_disk)
+    output = new_run().start(on_validation_start=fill_disk)
+    assert output.count("warning: the logger tensorboard failed") == 1
+    assert "No space left" in output
     assert unhandled == []
 
 

@@ -68,7 +68,6 @@ def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous:
     from frcnn.runs.checkpoint import RunState
     from frcnn.training import trainer as training
     from frcnn.training.callbacks.stopping import StopRequests
-    from frcnn.training.loggers import connected
     from frcnn.training.module import DetectorModule, new_model
 
     settings = training.expand_fast_dev_run(plan.settings)
@@ -85,11 +84,8 @@ def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous:
             module = (parts.module or DetectorModule)(state, model=model)
         stops = StopRequests(module, folder)
         callbacks = training.build_callbacks(module, plan, parts, folder, stops, is_first=rank == 0)
-        loggers = training.build_loggers(settings, plan, parts, folder)
-        trainer = training.build_trainer(settings, dataset, callbacks, loggers)
-
-        earlier = plan.saved.logger_runs if plan.saved and plan.is_own else {}  # a fork gets new runs at MLflow and W&B
-        with stops.handled(), connected(loggers if rank == 0 else [], earlier) as module.state.logger_runs:
+        with stops.handled(), training.build_loggers(settings, plan, parts, folder, state) as loggers:
+            trainer = training.build_trainer(settings, dataset, callbacks, loggers)
             trainer.fit(module, datamodule=data, ckpt_path=plan.resume_from)
 
 

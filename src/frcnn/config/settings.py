@@ -288,6 +288,7 @@ class Trainer(Device):
     detect_anomaly: bool = key(FLAG, Kind.PLACEMENT, default=False)
     profiler: str | None = key(one_of("simple", "advanced", "pytorch") | NULL, Kind.PLACEMENT, default=None)
     logger: bool | None = key(FLAG | NULL, Kind.PLACEMENT, default=None)
+    logger_timeout: float = key(number(0, strictly=True), Kind.PLACEMENT, default=5)  # ours, in seconds
     enable_checkpointing: bool = key(FLAG, Kind.PLACEMENT, default=True)
     enable_progress_bar: bool = key(FLAG, Kind.PLACEMENT, default=True)
     enable_model_summary: bool = key(FLAG, Kind.PLACEMENT, default=False)

@@ -27,7 +27,7 @@ _LOCK = ".lock"
 _CONFIG_HEADER = (
     b"# A record of this run's settings. Resuming reads them from the checkpoint: editing this changes nothing.\n"
 )
-_PAGE = re.compile(rb"<!doctype html>.*img-src data:", re.DOTALL)
+_PAGE = re.compile(rb"<!doctype html>.*img-src data:.*\nbody \{ font: 15px/1.5 system-ui", re.DOTALL)
 _METRICS_FIELDS = {"AP", "AP50", "AP_small", "AR_large", "objects", "per_class"}
 _LOG_LINE = re.compile(rb"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d Run folder: ", re.MULTILINE)
 _FOLDERS = ("checkpoints", "tensorboard")

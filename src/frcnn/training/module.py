@@ -244,7 +244,7 @@ class DetectorModule(LightningModule):
     def on_train_start(self) -> None:
         self._set_rate()
         if self.trainer.is_global_zero:
-            log_settings(self.trainer.loggers, self.settings)
+            log_settings(self.trainer.loggers, self.settings, self.global_step)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """The cursor moves here, since the callbacks that may save come before the module at a batch's end."""

@@ -5,7 +5,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -24,17 +24,16 @@ from frcnn.hardware.cluster import lightning_environment
 from frcnn.hardware.devices import devices_of
 from frcnn.hardware.resources import explained_faults, share_threads
 from frcnn.ops.machine import keep_freed_memory
-from frcnn.runs.checkpoint import VALIDATION_LOSS
+from frcnn.runs.checkpoint import VALIDATION_LOSS, RunState
 from frcnn.runs.moving_folder import MovingFolder
 from frcnn.runs.plan import Plan
 from frcnn.training.callbacks.budget import Budget
 from frcnn.training.callbacks.checkpoint import CheckpointFiles, Saving
 from frcnn.training.callbacks.collectives import FewerCollectives
-from frcnn.training.callbacks.progress import Progress
+from frcnn.training.callbacks.progress import Progress, Throughput
 from frcnn.training.callbacks.stopping import Stopping, StopRequests
-from frcnn.training.callbacks.throughput import Throughput
 from frcnn.training.callbacks.tracking import Tracking
-from frcnn.training.loggers import configured_loggers
+from frcnn.training.loggers import logger_makers, open_loggers
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
 
@@ -109,13 +108,16 @@ def build_callbacks(
     return [*parts.callbacks, *callbacks]
 
 
-def build_loggers(settings: TrainSettings, plan: Plan, parts: Parts, folder: MovingFolder) -> list[Logger]:
+def build_loggers(
+    settings: TrainSettings, plan: Plan, parts: Parts, folder: MovingFolder, state: RunState
+) -> AbstractContextManager[list[Logger]]:
     if settings.trainer.logger is False:
-        return []
-    if parts.only_own_loggers:
-        return list(parts.loggers)
+        return nullcontext([])
+    if plan.saved is not None and plan.is_own:  # a fork gets new runs at MLflow and W&B
+        state.logger_runs = dict(plan.saved.logger_runs)
     resumed_at = None if plan.saved is None else plan.saved.step
-    return [*configured_loggers(plan.settings, folder, resumed_at=resumed_at), *parts.loggers]
+    named = {} if parts.only_own_loggers else logger_makers(settings, folder, resumed_at=resumed_at)
+    return open_loggers(named, parts.loggers, state.logger_runs, timeout=settings.trainer.logger_timeout)
 
 
 def _epoch_batches(settings: TrainSettings, dataset: Dataset) -> int:

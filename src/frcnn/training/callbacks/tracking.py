@@ -1,5 +1,6 @@
 """What a run of ours logs beyond the module's own figures: throughput, scores by class and a few validation images."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from frcnn.errors import Stopped
 from frcnn.evaluation.thresholds import by_label
 from frcnn.hardware.resources import peak_memory
 from frcnn.reporting.drawing import draw_boxes
-from frcnn.training.callbacks.throughput import Throughput
-from frcnn.training.loggers import class_tag
+from frcnn.training.callbacks.progress import Throughput
+from frcnn.training.loggers import log_validation, send
 from frcnn.training.module import DetectorModule
 from frcnn.training.validation import Scores
 
@@ -33,7 +34,7 @@ class Tracking(Callback):
         if self._is_due(trainer):
             throughput, memory = self._throughput, peak_memory(self._module.device)
             figures = {"images_per_second": throughput.images_per_second, "data_wait_share": throughput.waiting_share}
-            figures |= {"peak_memory_gb": memory / 2**30} if memory else {}
+            figures |= {"peak_memory_gb": memory / 1e9} if memory else {}
             for name, value in figures.items():
                 self._module.log(f"throughput/{name}", torch.tensor(value, device="cpu"))
 
@@ -52,21 +53,17 @@ class Tracking(Callback):
         scores, catalog, step = self._module.scores, self._module.data.val, trainer.global_step
         assert scores is not None
         assert catalog is not None
-        by_class = [
-            (number, name, row["AP"]) for number, (name, row) in enumerate(scores.metrics["per_class"].items(), 1)
-        ]
-        shows_pictures = any(isinstance(logger, TensorBoardLogger | WandbLogger) for logger in trainer.loggers)
-        indices = np.linspace(0, len(catalog) - 1, min(len(catalog), _PICTURES) * shows_pictures, dtype=int).tolist()
-        pictures = [_picture(catalog, index, scores) for index in indices]
-        for logger in trainer.loggers:
-            tags = {class_tag(logger, name, number): ap for number, name, ap in by_class if ap is not None}
-            logger.log_metrics({f"val_AP_by_class/{tag}": ap for tag, ap in tags.items()}, step)
-            if isinstance(logger, TensorBoardLogger):
-                for number, picture in enumerate(pictures):
-                    logger.experiment.add_image(f"val_images/{number}", np.asarray(picture), step, dataformats="HWC")
-            elif isinstance(logger, WandbLogger):
-                logger.log_image("val_images", list(pictures), step)
-            logger.save()
+        class_aps = {name: row["AP"] for name, row in scores.metrics["per_class"].items()}
+        viewers = [_shows_images(logger) for logger in trainer.loggers]
+        indices = np.linspace(0, len(catalog) - 1, min(len(catalog), _PICTURES) * any(viewers), dtype=int).tolist()
+        images = [_picture(catalog, index, scores) for index in indices]
+        for logger, is_viewer in zip(trainer.loggers, viewers, strict=True):
+            send(logger, partial(log_validation, class_aps=class_aps, images=images if is_viewer else [], step=step))
+
+
+def _shows_images(logger: Any) -> bool:
+    """They are not queued for a logger that has stalled, where they would fill the memory."""
+    return isinstance(logger, TensorBoardLogger | WandbLogger) and not getattr(logger, "is_stalled", False)
 
 
 def _picture(catalog: Catalog, index: int, scores: Scores) -> Image.Image:
