@@ -44,6 +44,7 @@ class Inputs(NamedTuple):
     pixel_range: PixelRange | str | None = "auto"
     with_pieces: bool = False  # for a frozen transformer
     seed: int = 0
+    with_loss: bool = False  # in validation, which for a tiled model takes a crop
 
 
 class DetectionDataModule(LightningDataModule):
@@ -186,7 +187,8 @@ class DetectionDataModule(LightningDataModule):
         return catalog.select(np.arange(images)) if images else None
 
     def scoring_samples(self, catalog: Catalog) -> EvalSamples:
-        return EvalSamples(self._as_the_model_sees(catalog), self.inputs.resize, self.inputs.tile)
+        inputs = self.inputs
+        return EvalSamples(self._as_the_model_sees(catalog), inputs.resize, inputs.tile, with_loss=inputs.with_loss)
 
     def _open(self, *splits: str) -> Dataset:
         dataset = open_dataset(self.settings.plain, splits=splits)

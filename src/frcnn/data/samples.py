@@ -142,7 +142,7 @@ class CropSamples(TrainSamples):
 class EvalSamples(Dataset[Sample]):
     """With `tile`, a sample brings its whole picture to be searched. Its image is one crop `with_loss`, else empty."""
 
-    def __init__(self, catalog: Catalog, resize: Resize, tile: int | None = None, *, with_loss: bool = True) -> None:
+    def __init__(self, catalog: Catalog, resize: Resize, tile: int | None = None, *, with_loss: bool = False) -> None:
         self.catalog, self.resize, self.tile = catalog, resize, tile
         self._crops = Crops(catalog, tile) if tile is not None and with_loss else None
 

@@ -21,7 +21,7 @@ from frcnn.data.object_sizes import (
     object_sides,
     size_misfits,
 )
-from frcnn.data.tiles import Crops, check_tile_count, tile_count
+from frcnn.data.tiles import check_tile_count, tile_count, training_crops
 from frcnn.datasets.catalog import Catalog
 from frcnn.model.bodies import OwnBody
 from frcnn.model.tensor_file import read_tensor_file
@@ -71,7 +71,7 @@ def describe_tiles(settings: TrainSettings, train: Catalog) -> str:
     tile, size = settings.data.tile, settings.model.min_size
     assert tile is not None
     height, width = _typical_size(train)
-    tiles, crops = tile_count(height, width, tile), len(Crops(train, tile))
+    tiles, crops = tile_count(height, width, tile), len(training_crops(train, tile))
     small = by_class(train, input_sides(train, Scaling(size, settings.model.max_size, tile)), 0.5).min()
     return (
         f"Training on tiles of {tile} px, resized to {size}, where the smallest class measures about {small:.0f} px. "
@@ -165,7 +165,7 @@ def _typical_size(train: Catalog) -> tuple[int, int]:
 
 def _epochs(train: Catalog, tile: int | None) -> int:
     """More classes take more passes to tell apart, and few images take more to make up enough steps."""
-    images = len(train) if tile is None else len(Crops(train, tile))
+    images = len(train) if tile is None else len(training_crops(train, tile))
     for_classes = 5 + min(len(train.classes), 15) / 3
     return min(round(max(for_classes, _IMAGES_SEEN / images)), _MOST_EPOCHS)
 

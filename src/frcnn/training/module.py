@@ -158,7 +158,8 @@ class DetectorModule(LightningModule):
     def inputs(self) -> Inputs:
         """The DataModule asks for this when it makes a loader."""
         with_pieces, card = self._predictor.vit is not None, Card.from_state(self.state)
-        return Inputs(build_resize(self.settings.model), card.tile, card.pixel_range, with_pieces, self.settings.seed)
+        resize, with_loss = build_resize(self.settings.model), self.settings.validation.loss
+        return Inputs(resize, card.tile, card.pixel_range, with_pieces, self.settings.seed, with_loss)
 
     def detector(self) -> Detector:
         """Detects with this module's weights, or their average, on this module's device."""
