@@ -18,7 +18,7 @@ from frcnn.files import beside_if_locked, json_object, newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
 from frcnn.reporting.summary import format_figure, headline, score_warnings
-from frcnn.runs.checkpoint import BEST, LAST, VALIDATION_LOSS, RunState, folder_of, merit, peek_state
+from frcnn.runs.checkpoint import BEST, LAST, VALIDATION_LOSS, RunState, folder_of, merit, read_outline
 from frcnn.runs.description import about
 from frcnn.runs.finding import last_of
 from frcnn.runs.plan import Plan, resume_command
@@ -45,7 +45,7 @@ class Run:
     def read(cls, folder: Path, state: str | None, backbone: nn.Module | None) -> "Run":
         """Without a `state`, the last checkpoint tells it."""
         best, last = (newest(last_of(folder).with_name(name)) for name in (BEST, LAST))
-        saved, of_best = peek_state(last), peek_state(best)
+        saved, of_best = _state_in(last), _state_in(best)
         entry = of_best.history[-1] if of_best and of_best.history else {}
         file = newest(folder / "metrics.json")
         metrics = written if "per_class" in (written := json_object(file)) else dict(entry)
@@ -91,7 +91,7 @@ def write_final_files(run_dir: Path, state: RunState, best: Best | None, dataset
 def close_run(folder: Path, dataset: Dataset, backbone: nn.Module | None, *, suggest: bool) -> Run:
     """The last screen: the result, the checkpoint and the next command."""
     run = Run.read(folder, None, backbone)
-    if run.last is None or (state := peek_state(run.last)) is None:
+    if run.last is None or (state := _state_in(run.last)) is None:
         terminal.say(f"Done. This run was not asked to save a checkpoint; its log is in {shell.short_path(folder)}.")
     elif state.finished:
         _say_result(run, state, dataset)
@@ -164,6 +164,10 @@ def likely_causes(state: RunState, dataset: Dataset) -> list[str]:
     ]
 
 
+def _state_in(checkpoint: Path) -> RunState | None:
+    return RunState.found_in(read_outline(checkpoint))
+
+
 def _say_result(run: Run, state: RunState, dataset: Dataset) -> None:
     if not run.best or "per_class" not in run.metrics:
         terminal.say("\nFinished without validation, so there are no scores and no best.ckpt.", style="bold")
@@ -174,7 +178,7 @@ def _say_result(run: Run, state: RunState, dataset: Dataset) -> None:
     weakest = ", ".join(
         f"{name} {format_figure(by_class[name])}" for name in sorted(by_class, key=by_class.__getitem__)[:_WEAKEST]
     )
-    lines = [details, f"Lowest AP: {weakest}" * (len(by_class) > 1)]
+    lines = [details, f"Lowest AP: {weakest}" * (len(set(by_class.values())) > 1)]
     monitor = TrainSettings(state.config).checkpoint.monitor
     peak = max(state.history, key=lambda entry: merit(entry, monitor))
     if peak["step"] < state.best["step"] and format_figure(peak.get(monitor)) != format_figure(state.best.get(monitor)):
