@@ -15,7 +15,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed
-from lightning.pytorch.plugins.environments import ClusterEnvironment, LightningEnvironment, SLURMEnvironment
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 
 from frcnn import terminal
 from frcnn.config.dotted import Config
@@ -42,6 +47,12 @@ class Cluster:
     def size(self) -> int:
         return self.nodes * self.ranks_per_node
 
+    def export(self) -> None:
+        """Into torchrun's variables, where PyTorch and Lightning look."""
+        place = {"RANK": self.rank, "LOCAL_RANK": self.local_rank, "GROUP_RANK": self.node_rank}
+        group = {"WORLD_SIZE": self.size, "MASTER_ADDR": self.host, "MASTER_PORT": self.port}
+        os.environ.update({name: str(value) for name, value in (place | group).items()})
+
 
 def detect_cluster() -> Cluster | None:
     """None for a process that is on its own."""
@@ -57,8 +68,10 @@ def idle_tasks() -> int:
 
 def lightning_environment() -> ClusterEnvironment:
     """Lightning's own guess differs from ours: it ignores srun in interactive jobs, and obeys it in a batch script."""
-    cluster = detect_cluster()
-    return LightningEnvironment() if cluster is None else _Launched(cluster)
+    if (cluster := detect_cluster()) is None:
+        return LightningEnvironment()
+    cluster.export()
+    return TorchElasticEnvironment()
 
 
 def _from_torchrun() -> Cluster:
@@ -132,47 +145,6 @@ def _number(variable: str, default: int = 0) -> int:
     return int(text)
 
 
-class _Launched(ClusterEnvironment):
-    """A Cluster, as Lightning asks for it."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    @property
-    def main_address(self) -> str:
-        return self._cluster.host
-
-    @property
-    def main_port(self) -> int:
-        return self._cluster.port
-
-    @staticmethod
-    def detect() -> bool:
-        return detect_cluster() is not None
-
-    def world_size(self) -> int:
-        return self._cluster.size
-
-    def global_rank(self) -> int:
-        return self._cluster.rank
-
-    def local_rank(self) -> int:
-        return self._cluster.local_rank
-
-    def node_rank(self) -> int:
-        return self._cluster.node_rank
-
-    def set_world_size(self, size: int) -> None:
-        """The launcher has decided it."""
-
-    def set_global_rank(self, rank: int) -> None:
-        """The launcher has decided it."""
-
-
 @functools.cache  # a sweep's jobs share it, and PyTorch's process group shares its store's server
 def join_ranks(cluster: Cluster) -> "Rendezvous":
     return Rendezvous(cluster)
@@ -187,7 +159,7 @@ class Rendezvous:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._rounds = itertools.count()
-        os.environ.update(MASTER_ADDR=cluster.host, MASTER_PORT=str(cluster.port))
+        cluster.export()
         if cluster.rank > 0:
             self._wait(lambda: [] if self._is_listening() else [0], "to start", _TO_START)
         try:
