@@ -2,16 +2,14 @@
 
 import argparse
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from frcnn import Detector
 from frcnn.datasets.dataset import open_dataset
-from frcnn.export.formats import checked_onnx
-from frcnn.export.int8 import int8_content
-from frcnn.export.trial import outcome_table, side_by_side, spread
+from frcnn.export.int8 import int8_content, outcome_table, side_by_side, spread
+from frcnn.export.onnx_graph import checked_onnx
 from frcnn.inference.onnx_model import OnnxModel
 from frcnn.inference.pipeline import with_settings
 from frcnn.model.structures import Detections
@@ -21,19 +19,20 @@ from frcnn.runs.checkpoint import read_checkpoint
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 
 
-def in_openvino(content: bytes, precision: str) -> Callable[[torch.Tensor], Detections]:
+class OpenVinoModel(OnnxModel):
     """The same graph. `precision` is that of the layers that are not quantised."""
-    import openvino
 
-    core = openvino.Core()
-    options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": precision}
-    compiled = core.compile_model(core.read_model(content), "CPU", options)
+    def __init__(self, content: bytes, precision: str) -> None:
+        import openvino
 
-    def detect(image: torch.Tensor) -> Detections:
-        boxes, scores, labels = map(torch.from_numpy, compiled(image.permute(1, 2, 0).contiguous().numpy()).to_tuple())
+        core = openvino.Core()
+        options = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": precision}
+        self._compiled = core.compile_model(core.read_model(content), "CPU", options)
+
+    def __call__(self, image: torch.Tensor) -> Detections:
+        outputs = self._compiled(image.permute(1, 2, 0).contiguous().numpy()).to_tuple()
+        boxes, scores, labels = map(torch.from_numpy, outputs)
         return Detections(boxes, scores, labels, torch.zeros(len(boxes), 0))
-
-    return detect
 
 
 def main() -> None:
@@ -71,7 +70,7 @@ def main() -> None:
         model = OnnxModel(content, name=precision, device="cpu")
         detectors[f"ONNX Runtime, {precision}"] = Detector(model, model.card)
         for rest in options.openvino:
-            detectors[f"OpenVINO, {precision} graph in {rest}"] = Detector(in_openvino(content, rest), model.card)
+            detectors[f"OpenVINO, {precision} graph in {rest}"] = Detector(OpenVinoModel(content, rest), model.card)
 
     catalog = spread(splits["val"], options.images)
     outcomes = side_by_side(detectors, catalog, clock=CLOCKS[options.clock])

@@ -121,4 +121,4 @@ def test_a_state_dicts_metadata_is_saved_and_passed_over(tmp_path):
     torch.save(weights, tmp_path / "weights.pth")
     loaded = torch.load(tmp_path / "weights.pth", weights_only=True)
     layer.load_state_dict(loaded)
-    assert loaded._metadata == {"mark": {}}, "inference/export/formats.py marks our exports there"
+    assert loaded._metadata == {"mark": {}}, "export/stock_torchvision.py marks our exports there"

@@ -45,6 +45,10 @@ _HOMES = {
     "Run": "training.summary",
 }
 
+# Python binds a package to its parent on its first import only. With that behind it, `export` can be the function.
+importlib.import_module("frcnn.export")
+del globals()["export"]
+
 
 def __getattr__(name: str) -> Any:
     """Import torch only when the API is used, so that the command line starts at once."""

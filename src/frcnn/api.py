@@ -15,6 +15,7 @@ from torch import nn
 
 from frcnn.commands import compare as comparing
 from frcnn.commands import eval as evaluating
+from frcnn.commands import export as exporting
 from frcnn.commands import review as reviewing
 from frcnn.commands import runs as listing
 from frcnn.commands import train as training
@@ -22,7 +23,6 @@ from frcnn.config.composing import compose_job, merged
 from frcnn.data.own_transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
-from frcnn.export import export as exporting
 from frcnn.training import check as checking
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
@@ -95,7 +95,7 @@ def check(settings: Settings = None) -> dict[str, Any]:
 def export(settings: Settings = None, *, backbone: nn.Module | None = None) -> Path:
     """`frcnn export`. Returns the file."""
     with _paths_explained():
-        return exporting.export(compose_job("export", settings), backbone)
+        return exporting.run(compose_job("export", settings), backbone)
 
 
 @contextmanager

@@ -11,9 +11,8 @@ from frcnn import Detector
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.images import read_image
 from frcnn.export import int8
-from frcnn.export.formats import shifted_onnx
-from frcnn.export.quantising import calibration_pictures
-from frcnn.export.trial import Outcome
+from frcnn.export.int8 import Outcome, calibration_images
+from frcnn.export.onnx_graph import shifted_onnx
 from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import run_frcnn
 from tests.inference.checkpoints import untrained
@@ -89,7 +88,7 @@ def test_a_large_loss_is_a_warning_with_a_remedy(checkpoint):
 
 def test_a_tiled_model_is_calibrated_on_tiles_around_objects(shapes):
     catalog = open_dataset({"root": str(shapes)}).splits["train"]
-    *tiles, whole = calibration_pictures(catalog, tile=32)
+    *tiles, whole = calibration_images(catalog, tile=32)
     assert {tile.shape for tile in tiles} == {(32, 32, 3)}
     assert np.array_equal(whole, read_image(catalog.path(7)).permute(1, 2, 0))
 

@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 
 from frcnn.config.composing import CONF
 from frcnn.config.settings import Model
-from frcnn.export.agreement import probe_picture
+from frcnn.export.agreement import probe_image
 from frcnn.inference.building import build_model
 from frcnn.runs.checkpoint import FORMAT_VERSION, write_checkpoint
 
@@ -29,7 +29,7 @@ def untrained(folder, preset, *overrides):
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
     with torch.no_grad():
-        model.features([probe_picture(128, 160), probe_picture(160, 128)])
+        model.features([probe_image(128, 160), probe_image(160, 128)])
     facts = {"format_version": FORMAT_VERSION, "config": config, "classes": ["猫", "dog"], "class_ids": [3, 5]}
     write_checkpoint({"state_dict": model.state_dict(), "frcnn": facts}, folder / "untrained.ckpt")
     return folder / "untrained.ckpt"

@@ -22,7 +22,7 @@ Keys:
   source          an image, a video, a folder tree, a glob, an address, a list [a,b] of these, or a camera's index
   out             the folder to write (default: a new one, runs/predict)
   overwrite       true lets it replace files in out that frcnn did not write, and labels
-  threshold       the lowest score to keep (default: the one with the best F1 in validation);
+  threshold       the lowest score to keep (default: the model's own, chosen in validation);
                   also by class, as {cat:0.3,dog:0.6}, or per_class for each class's best
   draw            false writes no drawings
   labels          coco, voc or yolo: also write a dataset to correct in a labelling tool
@@ -42,6 +42,7 @@ def run(job: Job[PredictSettings]) -> None:
     from frcnn.inference.loading import load_detector
     from frcnn.inference.outputs import Outputs, earlier_outputs
     from frcnn.inference.sources import find_sources
+    from frcnn.reporting.summary import describe_threshold
     from frcnn.runs.description import announced_checkpoint
     from frcnn.runs.outputs import output_folder
 
@@ -67,7 +68,7 @@ def run(job: Job[PredictSettings]) -> None:
     )
     outputs = Outputs(out, sources, detector.card, draw=settings.draw, labels=settings.labels)
 
-    terminal.say(f"Detecting with {shell.short_path(file)} at threshold {shell.literal(threshold)}.")
+    terminal.say(f"Detecting with {shell.short_path(file)} at {describe_threshold(threshold)}.")
     if any(0 < each < floor for each in query.thresholds.tolist()):
         terminal.warn(f"this model gives no scores below {floor}; model.score_floor changes that.")
     outputs.write(stream.results_with_progress(), depth=detector.batch_size + 1)

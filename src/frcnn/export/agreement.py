@@ -1,4 +1,4 @@
-"""Proof that an exported model gives our detections. The pictures are drawn here, so an export needs no data."""
+"""Proof that an exported model gives our detections. The images are drawn here, so an export needs no data."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from torch import Tensor
+from torch import Tensor, nn
 
 from frcnn.datasets.images import to_rgb_tensor
 from frcnn.errors import RunError
-from frcnn.inference.pipeline import Pipeline
+from frcnn.inference.pipeline import Pipeline, with_settings
 from frcnn.model.structures import Detections, Size
+from frcnn.runs.checkpoint import Checkpoint
 
 CLASS_BIAS = "roi_heads.box_predictor.cls_score.bias"
 
@@ -40,35 +41,40 @@ class Agreement(NamedTuple):
         )
 
 
-def probe_picture(height: int, width: int) -> Tensor:
+def stock_pipeline(checkpoint: Checkpoint, backbone: nn.Module | None) -> Pipeline:
+    """In PyTorch's own operators, which other runtimes have too."""
+    return Pipeline.from_checkpoint(with_settings(checkpoint, {"tuned": False}), backbone)
+
+
+def probe_image(height: int, width: int) -> Tensor:
     """Coloured blobs under noise, which keeps any two places from scoring exactly alike."""
     rng = np.random.default_rng([height, width])
-    picture = Image.new("RGB", (width, height), (200, 190, 185))
-    pen = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (width, height), (200, 190, 185))
+    pen = ImageDraw.Draw(image)
     for x, y, radius in (rng.random((30, 3)) * (width, height, min(height, width) / 6)).tolist():
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill=tuple(rng.integers(20, 236, 3).tolist()))
-    return to_rgb_tensor(picture) + torch.from_numpy(rng.integers(0, 12, (3, height, width), np.uint8))
+    return to_rgb_tensor(image) + torch.from_numpy(rng.integers(0, 12, (3, height, width), np.uint8))
 
 
 @torch.no_grad()
 def check_export(pipeline: Pipeline, exported: Callable[[int, float], Model], sizes: Sequence[Size]) -> Agreement:
-    """Compare on pictures of these sizes and on one with no detections; RunError if the export differs.
+    """Compare on images of these sizes and on one with no detections; RunError if the export differs.
 
-    A model may see nothing in these pictures, or something in every one. The case that does not come up is brought
+    A model may see nothing in these images, or something in every one. The case that does not come up is brought
     about by raising one logit on both sides: `exported(row, shift)` is the export with that row of CLASS_BIAS raised.
     """
 
-    def run_both(pictures: Sequence[Tensor], row: int, shift: float) -> list[tuple[Detections, Detections]]:
+    def run_both(images: Sequence[Tensor], row: int, shift: float) -> list[tuple[Detections, Detections]]:
         ours = copy.deepcopy(pipeline) if shift else pipeline
         ours.model.get_parameter(CLASS_BIAS)[row] += shift
         try:
-            theirs = list(map(exported(row, shift), pictures))
+            theirs = list(map(exported(row, shift), images))
         except Exception as error:  # a runtime's errors share no base class
             raise _differs(f"it does not run ({error})") from error
-        return list(zip(map(ours, pictures), theirs, strict=True))
+        return list(zip(map(ours, images), theirs, strict=True))
 
-    pictures = [probe_picture(*size) for size in sizes]
-    blank = torch.zeros_like(pictures[0])
+    images = [probe_image(*size) for size in sizes]
+    blank = torch.zeros_like(images[0])
     [(_, found)] = run_both([blank], _BACKGROUND, 1e4 if len(pipeline(blank).scores) else 0)
     if len(found.scores):
         raise _differs("it has detections where there should be none")
@@ -76,7 +82,7 @@ def check_export(pipeline: Pipeline, exported: Callable[[int, float], Model], si
     pairs: list[tuple[Detections, Detections]] = []
     for shift in (0, 4, 8, 12):
         if sum(len(expected.scores) for expected, _ in pairs) < _ENOUGH_DETECTIONS:
-            pairs += run_both(pictures, _FIRST_CLASS, shift)
+            pairs += run_both(images, _FIRST_CLASS, shift)
     detections, equal, box_errors, score_errors = zip(*(compare(*pair) for pair in pairs), strict=True)
     agreement = Agreement(sum(detections), sum(equal), max(box_errors), max(score_errors))
     if agreement.equal < (1 - _TIED_SHARE) * agreement.detections:
@@ -87,7 +93,7 @@ def check_export(pipeline: Pipeline, exported: Callable[[int, float], Model], si
 def check_nothing_found(exported: Callable[[int, float], Model]) -> None:
     """The one case in which a quantised model must agree exactly. `exported` is as for `check_export`."""
     try:
-        found = exported(_BACKGROUND, 1e4)(probe_picture(97, 61))
+        found = exported(_BACKGROUND, 1e4)(probe_image(97, 61))
     except Exception as error:  # a runtime's errors share no base class
         raise _differs(f"it does not run where there is nothing to find ({error})") from error
     if len(found.scores):

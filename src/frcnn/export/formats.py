@@ -1,146 +1,122 @@
-"""The export formats. Each checks what it has made before the file appears, and returns what there is to say."""
+"""The export formats: their files' names, and what of a checkpoint they may hold. Each is checked before it appears."""
 
-import functools
-import hashlib
 import io
-from collections import OrderedDict
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from frcnn.errors import UserError, import_extra
-from frcnn.export.agreement import CLASS_BIAS, check_export, probe_picture
-from frcnn.export.lowering import lowered
-from frcnn.export.onnx_export import describe, to_onnx
-from frcnn.export.torchvision_export import StockModel, state_dict_of
+from frcnn import terminal
+from frcnn.config.code import OBJECT, TARGET
+from frcnn.config.dotted import Config, updated, within
+from frcnn.config.keys import CODE_KEYS, flatten, rules_of
+from frcnn.errors import UserError
+from frcnn.export.onnx_graph import checked_onnx
+from frcnn.export.stock_torchvision import checked_state_dict, is_marked
 from frcnn.files import write_file
-from frcnn.inference.card import Card
-from frcnn.inference.onnx_model import OnnxModel, is_onnx
-from frcnn.inference.pipeline import Pipeline, with_settings
+from frcnn.inference.onnx_model import is_onnx
+from frcnn.inference.pipeline import Pipeline
 from frcnn.model.tensor_file import peek
-from frcnn.runs.checkpoint import Checkpoint, RunState, model_weights
+from frcnn.runs.checkpoint import NOT_EXPORTED, Checkpoint, RunState, model_weights
+from frcnn.runs.outputs import output_file
 
-_ONNX_SIZES = ((480, 640), (501, 333), (97, 61), (300, 1400))  # height, width
+_SUFFIXES = {"onnx": ".onnx", "torchvision": ".torchvision.pth", "weights": ".weights.ckpt"}
 _METADATA_BYTES = 1 << 20  # it comes last in an ONNX file
-_KEPT_IN_WEIGHTS = ("state_dict", "frcnn", "epoch", "global_step", "pytorch-lightning_version")
+_KEPT_ENTRIES = ("state_dict", "frcnn", "epoch", "global_step", "pytorch-lightning_version")
 
 
-def is_export(file: Path, checkpoint: Checkpoint, backbone: nn.Module | None) -> bool:
-    """Whether `frcnn export` wrote a file. `checkpoint` is about to be exported."""
+def target_file(source: Path, out: str | None, kind: str, *, is_int8: bool) -> Path:
+    if is_onnx(source):
+        raise UserError(f"{source} is an export already.\nGive the checkpoint that it was made from as ckpt_path.")
+    return output_file(out, source.with_name(source.stem + ".int8" * is_int8 + _SUFFIXES[kind]))
+
+
+def check_suffix(target: Path, kind: str) -> None:
+    """The name is how predict and Detector.load know the format."""
+    if is_onnx(target) != (kind == "onnx"):
+        others = "|".join(other for other in _SUFFIXES if other != kind)
+        raise UserError(
+            f"out={target} does not go with format={kind}: an ONNX file's name ends in .onnx, and no other's does.\n"
+            f"Use a name such as {target.stem}{_SUFFIXES[kind]}, or format={others}."
+        )
+
+
+def is_export(file: Path) -> bool:
+    """Whether `frcnn export` wrote a file."""
     if is_onnx(file):
         with file.open("rb") as stream:
             stream.seek(max(0, file.stat().st_size - _METADATA_BYTES))
-            end = stream.read()
-        return all(field.encode() in end for field in ("class_ids", "score_floor", "nms_iou"))
+            return b"frcnn_version" in stream.read()
     content = peek(file)
-    if "frcnn" in content:
-        return content.keys() <= set(_KEPT_IN_WEIGHTS)
-    if not content or not all(isinstance(weight, torch.Tensor) for weight in content.values()):
-        return False
-    if _mark(content) in getattr(content, "_metadata", {}):
-        return True
-    own = state_dict_of(_stock_pipeline(checkpoint, backbone).model)  # version 0.1.0 left no mark
-    return own.keys() == content.keys() and all(torch.equal(own[name], content[name]) for name in own)
+    return content.keys() <= set(_KEPT_ENTRIES) if "frcnn" in content else is_marked(content)
 
 
-def export_onnx(checkpoint: Checkpoint, file: Path, backbone: nn.Module | None) -> str:
-    model, checked = checked_onnx(checkpoint, backbone, for_int8=False)
-    write_file(file, model.SerializeToString())
-    return checked
+def shareable(checkpoint: Checkpoint) -> Checkpoint:
+    """What an export is made from: nothing of the optimiser, the loggers or the user's machine."""
+    state = RunState.of(checkpoint)
+    config = _shareable_settings(state.config)
+    if requested := state.requested:
+        choices = {group: name for group, name in requested.get("choices", {}).items() if group in ("model", "optim")}
+        requested = {"choices": choices, "chosen": [key for key in requested["chosen"] if key in flatten(config)]}
+    state = replace(state, config=config, requested=requested, logger_runs={})
+    return {name: checkpoint[name] for name in _KEPT_ENTRIES if name in checkpoint} | {"frcnn": state.state_dict()}
 
 
-def checked_onnx(checkpoint: Checkpoint, backbone: nn.Module | None, *, for_int8: bool) -> tuple[Any, str]:
-    """The float graph, and what there is to say of its check."""
-    import_extra("onnx", extra="onnx")
-    import_extra("onnxruntime", extra="onnx")
-    pipeline = _stock_pipeline(checkpoint, backbone)
-    try:
-        # Traced at a size that the check does not use, so that a size frozen into the graph shows.
-        model = to_onnx(lowered(pipeline, for_int8=for_int8), probe_picture(200, 310))
-    except torch.onnx.OnnxExporterError as error:
-        raise UserError(
-            f"this model uses an operator that ONNX lacks: {str(error).splitlines()[0]}\n"
-            "Use format=weights, or train with another model.backbone."
-        ) from None
-    describe(model, checkpoint, precision="fp32")
-    content = model.SerializeToString()
-
-    agreement = check_export(pipeline, functools.partial(shifted_onnx, content), _ONNX_SIZES)
-    return model, (
-        f"Checked in ONNX Runtime against PyTorch on {len(_ONNX_SIZES)} image sizes "
-        f"and on an image with no detections: {agreement}."
-    )
+def _shareable_settings(config: Config) -> Config:
+    """Only keys that we declare, and of those neither code nor paths."""
+    rules, flat, kept = rules_of("train"), flatten(config), {}
+    for key, value in flat.items():
+        if key == "model.backbone" and isinstance(value, dict):  # an argument that is text may be a path or a token
+            kept[key] = {name: item if _is_plain(name, item) else NOT_EXPORTED for name, item in value.items()}
+        elif key == "model.pretrained":
+            kept[key] = bool(value)
+        elif key == "model.backbone" or (key in rules and not within(key, *CODE_KEYS)):
+            is_place = rules[key].is_path or (key in ("data.download", "data.classes") and isinstance(value, str))
+            kept[key] = None if is_place else value
+    # Left empty, these would mean the demo's data and a start from scratch.
+    if any(flat.get(f"data.{key}") for key in ("root", "train", "val", "test")):
+        kept["data.root"] = NOT_EXPORTED
+    if flat.get("weights"):
+        kept["weights"] = NOT_EXPORTED
+    return updated({}, kept)
 
 
-def shifted_onnx(content: bytes, row: int, shift: float) -> OnnxModel:
-    """The model, with `shift` added to one class's logit."""
-    if shift:
-        onnx = import_extra("onnx", extra="onnx")
-        changed = onnx.load_from_string(content)
-        (bias,) = (tensor for tensor in changed.graph.initializer if tensor.name.endswith(CLASS_BIAS))
-        values = onnx.numpy_helper.to_array(bias).copy()
-        values[row] += shift
-        bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
-        content = changed.SerializeToString()
-    return OnnxModel(content, name="the export", device="cpu")
+def _is_plain(name: str, argument: Any) -> bool:
+    return name in (TARGET, OBJECT) or isinstance(argument, int | float | None)
 
 
-def export_torchvision(checkpoint: Checkpoint, file: Path, backbone: nn.Module | None) -> str:
-    if backbone is not None:
-        raise UserError("torchvision has no model with your own backbone.\nUse format=onnx or format=weights.")
-    pipeline, state = _stock_pipeline(checkpoint, backbone), RunState.of(checkpoint)
-    settings = state.config["model"]
-    marked: Any = OrderedDict(state_dict_of(pipeline.model))
-    marked._metadata = {_mark(marked): {}}  # the one place in a state dict that strict loading passes over
-    content, weights = _saved_and_loaded(marked)
-    stock = StockModel(pipeline.model, settings, weights)
-    # torchvision resizes without antialiasing, so the two are compared at sizes that neither changes.
-    short = min(settings["min_size"], settings["max_size"])
-    long = min(settings["max_size"], short * 4 // 3)
-    agreement = check_export(pipeline, stock.shifted, [(short, long), (long, short)])
+def write_export(checkpoint: Checkpoint, file: Path, kind: str, backbone: nn.Module | None) -> None:
+    if kind == "onnx":
+        model, report = checked_onnx(checkpoint, backbone, for_int8=False)
+        content = model.SerializeToString()
+    elif kind == "torchvision":
+        weights, report = checked_state_dict(checkpoint, file, backbone)
+        content = _saved(weights)
+    else:
+        content = _saved(checkpoint)
+        Pipeline.from_checkpoint(torch.load(io.BytesIO(content), weights_only=True), backbone)
+        count = sum(tensor.numel() for tensor in model_weights(checkpoint).values())
+        report = (
+            f"Checked that its {count / 1e6:.1f} million weights load. It serves predict, eval, export and weights=, "
+            "but a run cannot resume from it."
+        )
     write_file(file, content)
-    recipe = [
-        "import torch",
-        "from torchvision.models import detection",
-        *stock.recipe,
-        f"model.load_state_dict(torch.load({str(file)!r}), strict=True)",
-        f"names = {['background', *state.classes]!r}",
-    ]
-    card = Card.from_checkpoint(checkpoint)
-    recipe.append(f"threshold = {card.threshold!r}  # the lowest score to keep")
-    if pixel_range := card.pixel_range:
-        recipe.append(f"black, white = {pixel_range}  # of pictures with more than 8 bits: scale these to 0 and 1")
-    return f"Checked in stock torchvision: {agreement}. To load it:\n" + "\n".join(f"  {line}" for line in recipe)
+    terminal.say(report)
 
 
-def export_weights(checkpoint: Checkpoint, file: Path, backbone: nn.Module | None) -> str:
-    content, small = _saved_and_loaded({key: checkpoint[key] for key in _KEPT_IN_WEIGHTS if key in checkpoint})
-    Pipeline.from_checkpoint(small, backbone)
-    write_file(file, content)
-    count = sum(tensor.numel() for tensor in model_weights(small).values())
-    return (
-        f"Checked that its {count / 1e6:.1f} million weights load. It serves predict, eval, export and weights=, "
-        "but a run cannot resume from it."
-    )
+def warn_of_tiles(tile: int | None, kind: str) -> None:
+    if tile and kind != "weights":
+        ours = " `frcnn predict` and frcnn.Detector do that by themselves." if kind == "onnx" else ""
+        terminal.warn(
+            f"this model was trained on tiles, and the export looks at one. Cut each image into squares of {tile} px "
+            "that overlap by an eighth, run each, add its corner to its boxes, and merge them by NMS within each "
+            f"class.{ours}"
+        )
 
 
-def _mark(weights: Mapping[str, torch.Tensor]) -> str:
-    """It depends on the weights, so that a copy which the user has trained further is theirs."""
-    checksum = hashlib.sha256()
-    for weight in weights.values():
-        checksum.update(weight.detach().double().numpy().tobytes())
-    return f"frcnn-{checksum.hexdigest()[:16]}"
-
-
-def _stock_pipeline(checkpoint: Checkpoint, backbone: nn.Module | None) -> Pipeline:
-    return Pipeline.from_checkpoint(with_settings(checkpoint, {"tuned": False}), backbone)
-
-
-def _saved_and_loaded(content: Any) -> tuple[bytes, Any]:
-    buffer = io.BytesIO()
+def _saved(content: Any) -> bytes:
+    buffer = io.BytesIO()  # given a file, PyTorch would store its name
     torch.save(content, buffer)
-    buffer.seek(0)
-    return buffer.getvalue(), torch.load(buffer, weights_only=True)
+    return buffer.getvalue()

@@ -28,7 +28,7 @@ from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import load_detector
 from frcnn.runs import description
-from frcnn.runs.checkpoint import RunState, peek_state
+from frcnn.runs.checkpoint import NOT_EXPORTED, RunState, peek_state
 from frcnn.runs.finding import followed
 from frcnn.runs.outputs import OutputFolder
 from frcnn.terminal import Bar
@@ -205,6 +205,8 @@ def model_data(
     """The data settings for a model with this state, and whether they name the data that it was trained on."""
     own = followed(state.config, state.started_in)["data"] if state else None
     data = _data_settings(job, own)
+    if data["root"] == NOT_EXPORTED:
+        raise UserError("an export does not say where its data is.\nAdd data.root=FOLDER, or data.val=FILE.")
     if card is not None and "data.pixel_range" not in job.given:  # whatever values these images use
         data = data | {"pixel_range": card.pixel_range or "full"}
     return data, own is not None and all(data.get(key) == own.get(key) for key in _PLACES)

@@ -13,6 +13,7 @@ from frcnn.config.settings import RunsModel
 from frcnn.hardware.devices import pick_device
 from frcnn.inference.detector import Detector
 from frcnn.inference.onnx_model import is_onnx
+from frcnn.model.assembly import SeededInit
 from frcnn.model.tensor_file import peek
 from frcnn.ops.machine import keep_freed_memory, usable_cores
 from frcnn.runs.folder import vouches_for
@@ -36,12 +37,14 @@ def load_detector(file: Path, settings: RunsModel, backbone: nn.Module | None = 
 def backbone_of(checkpoint: Path, given: Config | None) -> nn.Module | None:
     """The one that the command names, or else the one that the checkpoint and its run's config.yaml agree on."""
     if given is not None:
-        return instantiate("backbone", given, nn.Module)
+        with SeededInit(0):
+            return instantiate("backbone", given, nn.Module)
     saved = lookup(peek(checkpoint), "frcnn.config.model.backbone")
     if not (is_code(saved) and TARGET in saved and vouches_for(checkpoint, "model.backbone", saved)):
         return None
     terminal.say(f"From the run's config.yaml: {shell.join(shell.override('backbone', saved))}")
-    return own_backbone(saved)
+    with SeededInit(0):
+        return own_backbone(saved)
 
 
 def own_backbone(setting: Any) -> nn.Module | None:

@@ -26,7 +26,7 @@ from frcnn.terminal import plural
 Settings = Mapping[str, Any]
 
 
-class _SeededInit(TorchFunctionMode):
+class SeededInit(TorchFunctionMode):
     """Layers draw their first weights from the global generator, which threads share. In here they get their own."""
 
     _DRAWING = frozenset({"uniform_", "normal_", "kaiming_uniform_", "rand", "randn"})
@@ -45,7 +45,7 @@ def assemble(
 ) -> FasterRCNN:
     """`backbone` is the user's own network, which `settings` can only describe. `seed` draws the random weights."""
     _check_levels(settings)
-    with _SeededInit(seed):
+    with SeededInit(seed):
         return _detector(settings, num_classes, backbone, load_pretrained=load_pretrained)
 
 

@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 WEIGHTS_PREFIX = "model."
 VALIDATION_LOSS = "val_loss"
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+NOT_EXPORTED = "(not exported)"  # stands in an export for a path of the user's
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of its name and extra field, which its content follows
 
 Checkpoint = dict[str, Any]

@@ -1,7 +1,10 @@
 """Our weights in stock torchvision's Faster R-CNN, and the lines of Python that build that model."""
 
 import copy
+import hashlib
+from collections import OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +13,12 @@ from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from frcnn.errors import UserError
-from frcnn.export.agreement import CLASS_BIAS, Model
+from frcnn.export.agreement import CLASS_BIAS, Model, check_export, stock_pipeline
+from frcnn.inference.card import Card
+from frcnn.model.assembly import SeededInit
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.structures import Detections
+from frcnn.runs.checkpoint import Checkpoint, RunState
 
 _BUILDERS = {
     "resnet50_fpn": detection.fasterrcnn_resnet50_fpn,
@@ -23,8 +29,50 @@ _OTHER_RESNETS = {f"resnet{depth}_fpn": f"resnet{depth}" for depth in (18, 34, 1
 _STOCK_EPSILON = 1e-5
 
 
-def state_dict_of(model: FasterRCNN) -> dict[str, Tensor]:
-    """A plain dict, which loads whether torchvision was built with BatchNorm or with its frozen form."""
+def checked_state_dict(checkpoint: Checkpoint, file: Path, backbone: nn.Module | None) -> tuple[dict[str, Tensor], str]:
+    """The weights for `file`, and what there is to say of their check and their use."""
+    if backbone is not None:
+        raise UserError("torchvision has no model with your own backbone.\nUse format=onnx or format=weights.")
+    pipeline, card = stock_pipeline(checkpoint, None), Card.from_checkpoint(checkpoint)
+    settings = RunState.of(checkpoint).config["model"]
+    weights: Any = OrderedDict(_state_dict(pipeline.model))
+    weights._metadata = {_mark(weights): {}}  # the one place in a state dict that strict loading passes over
+    with SeededInit(0):
+        stock = StockModel(pipeline.model, settings, weights)
+    # torchvision resizes without antialiasing, so the two are compared at sizes that neither changes.
+    short = min(settings["min_size"], settings["max_size"])
+    long = min(settings["max_size"], short * 4 // 3)
+    agreement = check_export(pipeline, stock.shifted, [(short, long), (long, short)])
+    recipe = [
+        "import torch",
+        "from torchvision.models import detection",
+        *stock.recipe,
+        f"model.load_state_dict(torch.load({str(file)!r}), strict=True)",
+        f"names = {['background', *card.classes]!r}",
+        f"threshold = {card.threshold!r}  # the lowest score to keep",
+    ]
+    if card.pixel_range:
+        recipe.append(f"black, white = {card.pixel_range}  # of images with more than 8 bits: scale these to 0 and 1")
+    return weights, f"Checked in stock torchvision: {agreement}. To load it:" + "".join(
+        f"\n  {line}" for line in recipe
+    )
+
+
+def is_marked(content: Mapping[str, Any]) -> bool:
+    """Whether this is a state dict as it was exported. A copy that the user has trained further is theirs."""
+    is_state_dict = all(isinstance(weight, Tensor) for weight in content.values())
+    return is_state_dict and _mark(content) in getattr(content, "_metadata", {})
+
+
+def _mark(weights: Mapping[str, Tensor]) -> str:
+    checksum = hashlib.sha256()
+    for weight in weights.values():
+        checksum.update(weight.detach().double().numpy().tobytes())
+    return f"frcnn-{checksum.hexdigest()[:16]}"
+
+
+def _state_dict(model: FasterRCNN) -> dict[str, Tensor]:
+    """One that loads whether torchvision was built with BatchNorm or with its frozen form."""
     weights = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     for name, norm in model.named_modules():
         if isinstance(norm, nn.BatchNorm2d):  # MobileNet's has another epsilon than torchvision's detector gives it

@@ -1,5 +1,6 @@
-"""Tracing a pipeline into one ONNX graph that takes a picture of any size."""
+"""Tracing a pipeline into one ONNX graph that takes an image of any size."""
 
+import functools
 import importlib.metadata
 import io
 import json
@@ -11,13 +12,16 @@ from torch import Tensor, nn
 
 from frcnn.config.keys import flatten
 from frcnn.data.transforms import Resize
-from frcnn.errors import import_extra
+from frcnn.errors import UserError, import_extra
+from frcnn.export.agreement import CLASS_BIAS, check_export, probe_image, stock_pipeline
+from frcnn.export.lowering import lowered
 from frcnn.inference.card import Card
-from frcnn.inference.onnx_model import INPUT, OUTPUTS
+from frcnn.inference.onnx_model import INPUT, OUTPUTS, OnnxModel
 from frcnn.inference.pipeline import Pipeline
 from frcnn.runs.checkpoint import Checkpoint, RunState
 
 _OPSET = 17
+_CHECKED_SIZES = ((480, 640), (501, 333), (97, 61), (300, 1400))  # height, width
 _OF_THIS_MACHINE = ("pretrained", "vit.file", "tuned")
 
 
@@ -32,13 +36,48 @@ class _Graph(nn.Module):
         return found.boxes, found.scores, found.labels
 
 
+def checked_onnx(checkpoint: Checkpoint, backbone: nn.Module | None, *, for_int8: bool) -> tuple[Any, str]:
+    """The float graph, and what there is to say of its check."""
+    import_extra("onnx", extra="onnx")
+    import_extra("onnxruntime", extra="onnx")
+    pipeline = stock_pipeline(checkpoint, backbone)
+    try:
+        # Traced at a size that the check does not use, so that a size frozen into the graph shows.
+        model = to_onnx(lowered(pipeline, for_int8=for_int8), probe_image(200, 310))
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(
+            f"this model uses an operator that ONNX lacks: {str(error).splitlines()[0]}\n"
+            "Use format=weights, or train with another model.backbone."
+        ) from None
+    add_metadata(model, checkpoint, precision="fp32")
+    content = model.SerializeToString()
+
+    agreement = check_export(pipeline, functools.partial(shifted_onnx, content), _CHECKED_SIZES)
+    return model, (
+        f"Checked in ONNX Runtime against PyTorch on {len(_CHECKED_SIZES)} image sizes "
+        f"and on an image with no detections: {agreement}."
+    )
+
+
+def shifted_onnx(content: bytes, row: int, shift: float) -> OnnxModel:
+    """The model, with `shift` added to one class's logit."""
+    if shift:
+        onnx = import_extra("onnx", extra="onnx")
+        changed = onnx.load_from_string(content)
+        (bias,) = (tensor for tensor in changed.graph.initializer if tensor.name.endswith(CLASS_BIAS))
+        values = onnx.numpy_helper.to_array(bias).copy()
+        values[row] += shift
+        bias.CopyFrom(onnx.numpy_helper.from_array(values, bias.name))
+        content = changed.SerializeToString()
+    return OnnxModel(content, name="the export", device="cpu")
+
+
 def to_onnx(pipeline: Pipeline, example: Tensor) -> Any:
     """The ONNX model of a pipeline that was built with stock operators. `example` is (3, H, W) uint8."""
     onnx = import_extra("onnx", extra="onnx")
     buffer = io.BytesIO()
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # the tracer warns of what it might freeze; the check finds what it did
+    # The tracer warns of what it might freeze; the check finds what it did.
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             _Graph(pipeline).eval(),
             (example.permute(1, 2, 0),),
@@ -51,16 +90,26 @@ def to_onnx(pipeline: Pipeline, example: Tensor) -> Any:
         )
     model = onnx.load_from_string(buffer.getvalue())
     model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4
+    _clear_doc_strings(model.graph)
     return model
 
 
-def describe(model: Any, checkpoint: Checkpoint, *, precision: str) -> None:
+def _clear_doc_strings(graph: Any) -> None:
+    """The tracer may note there which line of which file made a node."""
+    for node in graph.node:
+        node.ClearField("doc_string")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):  # the branches of an If
+                _clear_doc_strings(attribute.g)
+
+
+def add_metadata(model: Any, checkpoint: Checkpoint, *, precision: str) -> None:
     """Gives an ONNX model its documentation and its metadata, each value of which is JSON text."""
     model.doc_string = (
         "Faster R-CNN. image: H x W x 3 uint8 RGB. boxes: x1, y1, x2, y2 in its pixels, best score first. "
         "labels: from 0, into the JSON list under the metadata key 'classes'. "
-        "Scale a picture of more than 8 bits so that the two values under 'pixel_range', unless null, become 0 and 255."
-        " Unless 'tile' is null, the graph is for one square of that many pixels: cut the picture into such squares, "
+        "Scale an image of more than 8 bits so that the two values under 'pixel_range', unless null, become 0 and 255."
+        " Unless 'tile' is null, the graph is for one square of that many pixels: cut the image into such squares, "
         "overlapping by an eighth, add each one's corner to its boxes, and merge them by NMS at 'nms_iou'."
     )
     settings = flatten(RunState.of(checkpoint).config["model"])
