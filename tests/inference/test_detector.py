@@ -23,7 +23,11 @@ def test_every_form_of_a_picture_gives_the_same_detections(detector, tmp_path):
     tensor = torch.from_numpy(PIXELS).permute(2, 0, 1)
     forms = [tmp_path / "a.png", str(tmp_path / "a.png"), Image.fromarray(PIXELS), tensor, tensor.numpy()]
     forms += [(tensor / 255).requires_grad_(), PIXELS / 255, PIXELS.astype(np.uint16) * 257, PIXELS.astype(int)]
-    forms += [PIXELS[:, :, ::-1].copy()[:, :, ::-1], np.dstack([PIXELS, PIXELS[:, :, 0]]), torch.from_numpy(PIXELS)]
+    forms += [
+        PIXELS[:, :, ::-1].copy()[:, :, ::-1],
+        np.dstack([PIXELS, PIXELS[:, :, 0] | 255]),
+        torch.from_numpy(PIXELS),
+    ]
     forms += [kind((tmp_path / "a.png").read_bytes()) for kind in (bytes, bytearray, memoryview)]
     expected = detector(PIXELS, threshold=0)
     assert len(expected) > 0
@@ -54,6 +58,13 @@ def test_size_and_proposals_replace_the_models_own(checkpoint, detector):
 def test_a_grey_array_is_read_like_a_grey_picture(detector):
     from_array, from_picture = detector([PIXELS[:, :, 0], Image.fromarray(PIXELS[:, :, 0])], threshold=0)
     assert torch.equal(from_array.scores, from_picture.scores)
+
+
+def test_a_transparent_array_is_read_like_a_transparent_image(detector):
+    black_shapes = np.dstack([PIXELS * 0, PIXELS[:, :, 0]])
+    from_array, from_floats, from_image = detector([black_shapes, black_shapes / 255, Image.fromarray(black_shapes)])
+    assert from_array[[]].draw() == from_floats[[]].draw() == from_image[[]].draw()
+    assert np.asarray(from_array[[]].draw()).any()
 
 
 def test_features_come_on_request_and_follow_the_threshold(detector):

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from frcnn.datasets.depth import PixelRange
 from frcnn.evaluation.analysis import DEFAULT_THRESHOLD
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold
-from frcnn.runs.checkpoint import Checkpoint, RunState
+
+if TYPE_CHECKING:  # an .onnx file starts without what checkpoints need
+    from frcnn.runs.checkpoint import Checkpoint, RunState
 
 
 class Card(NamedTuple):
@@ -17,16 +19,18 @@ class Card(NamedTuple):
     max_detections: int
     score_floor: float
     nms_iou: float
-    pixel_range: PixelRange | None = None  # black and white in pictures of more than 8 bits; None is their full range
+    pixel_range: PixelRange | None = None  # black and white in images of more than 8 bits; None is their full range
     tile: int | None = None  # the side of the tiles that it was trained on
     class_thresholds: dict[str, float] | None = None  # from validation
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> "Card":
+    def from_checkpoint(cls, checkpoint: "Checkpoint") -> "Card":
+        from frcnn.runs.checkpoint import RunState
+
         return cls.from_state(RunState.of(checkpoint))
 
     @classmethod
-    def from_state(cls, state: RunState) -> "Card":
+    def from_state(cls, state: "RunState") -> "Card":
         model, threshold = state.config["model"], state.threshold
         return cls(
             classes=tuple(state.classes),

@@ -161,8 +161,11 @@ def _from_array(values: np.ndarray, pixel_range: PixelRange | None, *, usual_axi
             f"an image of shape {shape} cannot be read.\n"
             "Give H×W, H×W×C or C×H×W with 1, 3 or 4 channels, and several images as a list."
         )
-    colours = np.moveaxis(values, axes[0], 2)[:, :, :3]
-    return torch.from_numpy(np.array(_eight_bits(colours, pixel_range))).permute(2, 0, 1).expand(3, -1, -1)
+    values = np.moveaxis(values, axes[0], 2)
+    colours = _eight_bits(values[:, :, :3], pixel_range)
+    if values.shape[2] == 4 and not pixel_range:  # what is transparent gets a background, as in a file
+        return to_rgb_tensor(Image.fromarray(np.dstack([colours, _eight_bits(values[:, :, 3], None)])))
+    return torch.from_numpy(np.array(colours)).permute(2, 0, 1).expand(3, -1, -1)
 
 
 def _eight_bits(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:

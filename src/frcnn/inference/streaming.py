@@ -15,7 +15,7 @@ from PIL import Image
 
 from frcnn import terminal
 from frcnn.data.tiles import check_tile_count
-from frcnn.datasets.images import ImageError, opened, read_header, read_picture
+from frcnn.datasets.images import ImageError, read_header, read_picture
 from frcnn.errors import UserError
 from frcnn.inference.card import Card
 from frcnn.inference.live import CameraReader, LiveReader
@@ -192,11 +192,10 @@ class Stream:
 
 
 def _warn_of_unseen_content(file: Path, pixels: np.ndarray, card: Card) -> None:
-    with opened(file) as image:
-        pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera adds previews
-    if pages > 1:
-        terminal.warn(f"{file} has {pages:,} pages or frames, and only the first is searched. Save each as an image.")
-    if np.ptp(pixels) < _FAINT and read_header(str(file)).is_deep:
+    header = read_header(str(file))
+    if header.pages > 1:
+        terminal.warn(f"{file} has {header.pages:,} pages or frames, and only the first is searched. Save each apart.")
+    if header.is_deep and np.ptp(pixels) < _FAINT:
         values = card.pixel_range
         trained = "values from {} to {}".format(*values) if values else "8 bits, or the full range of 16"
         terminal.warn(
