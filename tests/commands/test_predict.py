@@ -207,7 +207,7 @@ def test_an_image_past_a_limit_costs_no_other(predict, tmp_path, monkeypatch):
 
 
 def test_files_and_pages_that_are_left_out_are_named(predict, tmp_path):
-    write_photo(tmp_path / "in" / "a.tif", save_all=True, append_images=[Image.new("RGB", (9, 9))] * 2)
+    write_photo(tmp_path / "in" / "a.tif", save_all=True, append_images=[Image.new("RGB", (80, 60))] * 2)
     write_photo(tmp_path / "in" / ".cache" / "b.jpg")
     (tmp_path / "in" / "c.raw").touch()
     status, output = predict("source=in")
