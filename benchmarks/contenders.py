@@ -19,7 +19,7 @@ KINDS = ("stock", "stock-channels-last", "stock-compiled", "frcnn-untuned", "frc
 
 def train_config(*overrides: str) -> Any:
     with initialize_config_dir(str(Path(__file__).resolve().parents[1] / "conf"), version_base=None):
-        return OmegaConf.to_container(compose("train", list(overrides)))
+        return OmegaConf.to_container(compose("train", ["model.max_detections=100", *overrides]))
 
 
 def stock_detector(preset: str, classes: int, min_size: int) -> FasterRCNN:

@@ -15,6 +15,7 @@ optim:
   milestones: [10]
 trainer:
   max_epochs: 14
+  check_val_every_n_epoch: 14  # it validates on the test split, which must not choose the best checkpoint
   gradient_clip_val: null
 checkpoint:
   monitor: VOC07_mAP

@@ -17,6 +17,7 @@ optim:
   milestones: [10]
 trainer:
   max_epochs: 12
+  check_val_every_n_epoch: 12  # it validates on the test split, which must not choose the best checkpoint
   gradient_clip_val: 10.0
 checkpoint:
   monitor: VOC07_mAP

@@ -11,7 +11,7 @@ from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.demo import demo_root, write_shapes
 from frcnn.datasets.images import read_image
 from frcnn.errors import UserError
-from frcnn.model.vit_backbone import warp
+from frcnn.model.backbone import warp
 
 AUGMENT = {"flip": 0.5, "vertical_flip": 0.5, "min_sizes": [], "zoom": 1.5, "shift": 0.1, "colour": 0.3}
 SHIFTS = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]

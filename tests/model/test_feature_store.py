@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from frcnn.model.feature_store import FeatureStore
-from frcnn.model.vit import FrozenViT
+from frcnn.model.vit import ViT
 
 ENTRY = 4 * 4 * 192 * 2 + 1024  # bytes, with room for the file's own
 
@@ -20,21 +20,21 @@ def picture(number):
 def opened(tmp_path):
     def open_store(entries=100, seed=0, cell=16):
         torch.manual_seed(seed)
-        vit = FrozenViT("test_vit", cell=cell, tuned=True)
-        vit.recall = FeatureStore(tmp_path / "store", limit=entries * ENTRY, vit=vit)
+        vit = ViT("test_vit", cell=cell, tuned=True)
+        vit.feature_cache = FeatureStore(tmp_path / "store", limit=entries * ENTRY, vit=vit)
         return vit
 
     return open_store
 
 
 def stored(vit):
-    return sorted(vit.recall.folder.iterdir())
+    return sorted(vit.feature_cache.folder.iterdir())
 
 
 def test_another_process_reads_what_was_computed(opened):
     first, second = opened(), opened()
     assert torch.equal(first(picture(0)), second(picture(0)))
-    assert (first.recall.computed, second.recall.computed) == (1, 0)
+    assert (first.feature_cache.computed, second.feature_cache.computed) == (1, 0)
 
 
 def test_other_pixels_weights_or_sizes_are_other_entries(opened):
@@ -62,13 +62,13 @@ def test_what_was_used_longest_ago_is_evicted_and_nothing_else(opened):
     earlier = opened(entries=3)
     for number in range(3):
         earlier(picture(number))
-    (notes := earlier.recall.folder / "notes.txt").write_text("mine")
+    (notes := earlier.feature_cache.folder / "notes.txt").write_text("mine")
     for file in stored(earlier):
         os.utime(file, (1, 1))
     vit = opened(entries=3)
     for number in (0, 3, 4, 0, 3, 4):
         vit(picture(number))
-    assert vit.recall.computed == 2
+    assert vit.feature_cache.computed == 2
     assert len(stored(vit)) == 4
     assert notes.read_text() == "mine"
 
@@ -77,7 +77,7 @@ def test_past_its_limit_it_keeps_what_it_has_and_says_so_once(opened, capsys):
     vit = opened(entries=3)
     for number in 2 * [*range(5)]:
         vit(picture(number))
-    assert vit.recall.computed == 5 + 2
+    assert vit.feature_cache.computed == 5 + 2
     assert sum(file.stat().st_size for file in stored(vit)) <= 3 * ENTRY
     assert "".join(capsys.readouterr()).count("size limit") == 1
 

@@ -4,11 +4,14 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional as F
 
+from benchmarks.contenders import train_config
+from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
+from frcnn.model.backbone import warp
 from frcnn.model.pretrained import load_vit
 from frcnn.model.structures import Piece
-from frcnn.model.vit import FrozenViT
-from frcnn.model.vit_backbone import warp
+from frcnn.model.vit import ViT
+from frcnn.training.optim import build_optimizer
 
 
 def trained_like(name, **options):
@@ -20,7 +23,7 @@ def trained_like(name, **options):
 
 
 def loaded(name, file, *, cell=16, tuned=True):
-    vit = FrozenViT(name, cell=cell, tuned=tuned)
+    vit = ViT(name, cell=cell, tuned=tuned)
     load_vit(vit, str(file))
     return vit
 
@@ -47,7 +50,7 @@ def test_tokens_are_those_of_timm(tmp_path, name, tuned):
 
 @pytest.mark.parametrize(("size", "cells"), [((1, 1), (1, 1)), ((16, 33), (1, 3)), ((100, 64), (7, 4))])
 def test_cells_cover_a_picture_of_any_size(size, cells):
-    assert FrozenViT("test_vit", cell=16, tuned=True)(torch.zeros(3, *size)).shape == (*cells, 3 * 64)
+    assert ViT("test_vit", cell=16, tuned=True)(torch.zeros(3, *size)).shape == (*cells, 3 * 64)
 
 
 def test_a_file_of_the_transformers_library_reads_like_timms(tmp_path):
@@ -84,7 +87,7 @@ def test_another_networks_file_is_refused(tmp_path, options, cause):
 @pytest.mark.parametrize("name", ["resnet18", "facebook/dinov9", "test_vit.no_such_tag", "test_vit2"])
 def test_an_unknown_network_is_refused(name):
     with pytest.raises(UserError, match=r"(?s)not a plain vision transformer.*facebook/dinov2-small"):
-        FrozenViT(name, cell=16, tuned=True)
+        ViT(name, cell=16, tuned=True)
 
 
 @pytest.mark.parametrize("tuned", [True, False])
@@ -110,3 +113,20 @@ def test_the_tuned_and_stock_operators_agree(build, batch, tiny_vit):
         build("experiment=smoke", *tiny_vit, *levels, f"model.tuned={is_tuned}") for is_tuned in (True, False)
     )
     torch.testing.assert_close(tuned.features(batch[0]).levels, stock.features(batch[0]).levels, atol=2e-3, rtol=1e-3)
+
+
+def test_each_block_down_learns_more_slowly_and_none_by_muon(build, tiny_vit):
+    model = build("experiment=smoke", *tiny_vit, "model.vit.trainable_blocks=2")
+    optim = TrainSettings(train_config("optim.vit_lr=2e-5", "optim.vit_layer_decay=0.5")).optim
+    rates = {
+        (name.split(".")[4], round(group["lr_factor"] * optim.lr, 9), group["muon"])
+        for group in build_optimizer(model, optim, fused=False).param_groups
+        for name in group["param_names"]
+        if name.startswith("backbone.vit.")
+    }
+    assert rates == {("5", 2e-5, False), ("4", 1e-5, False)}
+
+
+def test_more_trainable_blocks_than_there_are_is_refused():
+    with pytest.raises(UserError, match="has 6 blocks"):
+        ViT("test_vit", cell=16, tuned=True, trainable_blocks=7)

@@ -12,7 +12,7 @@ from tests.data import test_tiles
 
 
 def settings_of(*overrides):
-    return TrainSettings(train_config(*overrides))
+    return TrainSettings(train_config("model.max_detections=auto", *overrides))
 
 
 @pytest.fixture

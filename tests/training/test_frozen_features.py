@@ -46,6 +46,7 @@ def test_eval_equals_validation(finished, tmp_path):
 def test_a_checkpoint_holds_the_transformer_once(finished):
     checkpoint, name = finished.checkpoint(), "model.backbone.vit.network.pos_embed"
     assert checkpoint["state_dict"][name].data_ptr() == checkpoint["current_model_state"][name].data_ptr()
+    assert checkpoint["state_dict"][name].dtype == torch.float16
 
 
 def test_a_checkpoint_and_its_onnx_file_predict_alone(finished, tmp_path, tiny_vit):
@@ -67,12 +68,38 @@ def test_without_the_network_the_error_says_how_to_go_on(new_run, monkeypatch):
     def unreachable():
         raise OSError("no network")
 
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr("frcnn.model.hub._reach_hub", unreachable)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_, **__: None)
+    monkeypatch.setattr("frcnn.model.pretrained._reach_hub", unreachable)
     output = " ".join(new_run("model=dinov2_lite").start(status=2).split())
     assert "facebook/dinov2-small" in output
     assert "model.vit.file=FILE" in output
     assert "model.pretrained=false" in output
+
+
+def test_a_transformers_last_blocks_learn_and_resume_exactly(finished, new_run, tiny_vit, tmp_path):
+    learning = (*tiny_vit, *AUGMENTED, "model.vit.trainable_blocks=2", f"cache.dir={tmp_path / 'store'}")
+    unbroken, resumed = new_run(*learning), new_run(*learning)
+    unbroken.start()
+    resumed.start(**stop_after(3))
+    resumed.resume()
+    assert differences(resumed.outcome(), unbroken.outcome()) == []
+    assert not (tmp_path / "store").exists()
+
+    first, checkpoint = finished.checkpoint()["state_dict"], unbroken.checkpoint()
+    averaged, trained = checkpoint["state_dict"], checkpoint["current_model_state"]
+    names = [f"model.backbone.vit.network.blocks.{block}.mlp.fc1.weight" for block in range(6)]
+    assert [torch.equal(averaged[name].float(), first[name].float()) for name in names] == 4 * [True] + 2 * [False]
+    assert [torch.equal(averaged[name], trained[name]) for name in names] == 4 * [True] + 2 * [False]
+    status, output = run_frcnn("export", f"ckpt_path={unbroken.file()}", f"out={tmp_path / 'model.onnx'}")
+    assert status == 0, output
+
+
+@pytest.mark.slow
+def test_a_transformer_learns_on_two_ranks(new_run, tiny_vit, tmp_path):
+    run = new_run(*tiny_vit, *AUGMENTED, "model.vit.trainable_blocks=6")
+    with process(tmp_path, *run.start_arguments, "trainer.devices=2") as training:
+        training.finish()
+    assert run.checkpoint()["frcnn"]["finished"]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from torchvision.ops import FeaturePyramidNetwork
 
 from frcnn.errors import UserError
 from frcnn.model import bodies, box_heads
-from frcnn.model.backbone import Backbone
+from frcnn.model.backbone import Backbone, ViTBackbone
 from frcnn.model.boxes import BoxCoder
 from frcnn.model.detector import FasterRCNN, Preprocess
 from frcnn.model.edge_head import EdgeHead
@@ -19,8 +19,7 @@ from frcnn.model.matching import Matcher, Sampler
 from frcnn.model.pooling import Pooler
 from frcnn.model.roi_heads import BoxPredictor, RoIHeads
 from frcnn.model.rpn import RPN, Anchors, ProposalCounts, RPNHead
-from frcnn.model.vit import FrozenViT
-from frcnn.model.vit_backbone import ViTBackbone
+from frcnn.model.vit import ViT
 from frcnn.terminal import plural
 
 Settings = Mapping[str, Any]
@@ -110,7 +109,7 @@ def _vit_backbone(settings: Settings, body: bodies.AnyBody, *, load_pretrained: 
             f"model={settings['name']} needs a plain pyramid: model.fpn.channels, no model.fpn.norm, and each of "
             "model.strides once.\nFor other pyramids, use model=resnet18_lite."
         )
-    transformer = FrozenViT(vit["name"], cell=vit["cell"], tuned=tuned, trainable_blocks=vit["trainable_blocks"])
+    transformer = ViT(vit["name"], cell=vit["cell"], tuned=tuned, trainable_blocks=vit["trainable_blocks"])
     if load_pretrained:
         from frcnn.model.pretrained import load_vit  # here, since it imports timm
 

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from frcnn.model.backbone import Backbone
+from frcnn.model.backbone import Backbone, ViTBackbone
 from frcnn.model.matching import Truth
 from frcnn.model.roi_heads import RoIHeads
 from frcnn.model.rpn import RPN
 from frcnn.model.structures import Detections, Features, Piece, Size, Target
-from frcnn.model.vit import FrozenViT
-from frcnn.model.vit_backbone import ViTBackbone
+from frcnn.model.vit import ViT
 from frcnn.ops.rows import FeatureTable
 
 PUBLISHED = ("backbone.vit.", "backbone.body.")  # the networks that others have trained; the rest are the heads
@@ -63,7 +62,7 @@ class FasterRCNN(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     @property
-    def vit(self) -> FrozenViT | None:
+    def vit(self) -> ViT | None:
         return self.backbone.vit if isinstance(self.backbone, ViTBackbone) else None
 
     def losses(

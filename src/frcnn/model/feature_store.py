@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from frcnn import terminal
-from frcnn.model.vit import FrozenViT
+from frcnn.model.vit import ViT
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?\.frcnn-features")  # an entry, or one being written
 _KEPT_FREE = 2 * 10**9  # bytes of the disk that are left for checkpoints
@@ -29,7 +29,7 @@ _SURVEYS = 50  # others write here too, so the folder is measured again after ea
 
 
 class FeatureStore:
-    def __init__(self, folder: Path, *, limit: int, vit: FrozenViT) -> None:
+    def __init__(self, folder: Path, *, limit: int, vit: ViT) -> None:
         self.folder, self._limit, self._vit = folder, limit, vit
         self.computed, self.seconds_computing = 0, 0.0
         self.is_full = False
@@ -107,7 +107,7 @@ class FeatureStore:
         return sorted(entries)
 
 
-def _digest(vit: FrozenViT) -> bytes:
+def _digest(vit: ViT) -> bytes:
     """Of all that decides a token's last bit."""
     arithmetic = str(torch.__version__), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     digest = hashlib.sha256(repr((vit.name, vit.cell, vit.kept, vit.tuned, arithmetic)).encode())

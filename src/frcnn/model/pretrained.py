@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from frcnn.errors import UserError
 from frcnn.model.bodies import TORCHVISION_NETWORKS, architecture
 from frcnn.model.tensor_file import read_tensor_file
-from frcnn.model.vit import TRANSFORMERS_NETWORKS, FrozenViT
+from frcnn.model.vit import TRANSFORMERS_NETWORKS, ViT
 from frcnn.terminal import say
 
 # The commits that our figures and pre-trained heads come from. A later upload changes nobody's training.
@@ -78,7 +78,7 @@ def _through_timm(weights: dict[str, Tensor], own: dict[str, Tensor], name: str)
     return {key: tensor.reshape(own[key].shape) for key, tensor in zip(own, tensors, strict=False)}
 
 
-def load_vit(vit: FrozenViT, file: str | None) -> None:
+def load_vit(vit: ViT, file: str | None) -> None:
     """Fill a freshly built network, from `file` or else from the hub."""
     path = Path(file).expanduser() if file else _download_vit(vit.name)
     if not path.is_file():

@@ -29,7 +29,7 @@ _DEPTHS = (0.5, 0.75, 1.0)  # the blocks whose tokens are kept: early ones know 
 FeatureCache = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
 
 
-class FrozenViT(nn.Module):
+class ViT(nn.Module):
     mean: Tensor
     std: Tensor
 
@@ -57,6 +57,11 @@ class FrozenViT(nn.Module):
         if recurring and self.is_frozen and self.feature_cache is not None:
             return self.feature_cache(picture, self._tokens)
         return self._tokens(picture)
+
+    def compact_weights(self, prefix: str) -> dict[str, Tensor]:
+        """The frozen weights that float16 holds exactly, for checkpoints. They are most of one."""
+        frozen = ((name, weight.data) for name, weight in self.named_parameters(prefix) if not weight.requires_grad)
+        return {name: half for name, weight in frozen if torch.equal((half := weight.half()).to(weight.dtype), weight)}
 
     def _tokens(self, picture: Tensor) -> Tensor:
         height, width = ((side + self.cell - 1) // self.cell for side in picture.shape[1:])

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from frcnn.model.vit import FrozenViT
+from frcnn.model.vit import ViT
 
 _WARM_UP = 10  # the decay is at most (1 + step) / (_WARM_UP + step), so a short run forgets its first weights
 _INTERVAL = 4
@@ -18,7 +18,7 @@ M = TypeVar("M", bound=nn.Module)
 def new_average(model: M) -> M:
     """What is frozen of a transformer is shared: it is most of the memory and of a checkpoint."""
     shared: dict[int, object] = {}
-    for vit in (module for module in model.modules() if isinstance(module, FrozenViT)):
+    for vit in (module for module in model.modules() if isinstance(module, ViT)):
         frozen = [vit] if vit.is_frozen else [weight for weight in vit.parameters() if not weight.requires_grad]
         shared |= {id(part): part for part in frozen}
     return copy.deepcopy(model, shared).requires_grad_(False)

@@ -13,7 +13,7 @@ from frcnn.config.dotted import Config
 from frcnn.config.settings import Optim
 from frcnn.errors import UserError
 from frcnn.model.detector import PUBLISHED
-from frcnn.model.vit import FrozenViT
+from frcnn.model.vit import ViT
 from frcnn.training.muon import Muon
 
 HELD_SHARE = 0.5  # of a run, for which the trapezoid schedule holds the full rate
@@ -67,7 +67,7 @@ def _block_rates(model: nn.Module, optim: Optim) -> dict[nn.Parameter, float]:
     return {
         parameter: optim.vit_lr * optim.vit_layer_decay**below
         for vit in model.modules()
-        if isinstance(vit, FrozenViT)
+        if isinstance(vit, ViT)
         for below, block in enumerate(reversed(vit.network.blocks))
         for parameter in block.parameters()
     }

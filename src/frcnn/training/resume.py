@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from frcnn.config.dotted import within
 from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.errors import UserError
+from frcnn.model.detector import FasterRCNN
 from frcnn.runs.checkpoint import WEIGHTS_PREFIX, Checkpoint, model_weights
 
 _TRAINING_WEIGHTS, _ADDED_WEIGHTS = "current_model_state", "added_state"
@@ -29,10 +30,11 @@ def is_added(name: str) -> bool:
     return not within(name, "model", "average", "_extra_state")
 
 
-def saved_weights(module: nn.Module, model: nn.Module, average: nn.Module | None) -> Checkpoint:
-    entries = {"state_dict": (model if average is None else average).state_dict(prefix=WEIGHTS_PREFIX)}
+def saved_weights(module: nn.Module, model: FasterRCNN, average: FasterRCNN | None) -> Checkpoint:
+    frozen = {} if model.vit is None else model.vit.compact_weights(prefix=f"{WEIGHTS_PREFIX}backbone.vit")
+    entries = {"state_dict": (model if average is None else average).state_dict(prefix=WEIGHTS_PREFIX) | frozen}
     if average is not None:
-        entries[_TRAINING_WEIGHTS] = model.state_dict(prefix=WEIGHTS_PREFIX)
+        entries[_TRAINING_WEIGHTS] = model.state_dict(prefix=WEIGHTS_PREFIX) | frozen
     if added := {name: weight for name, weight in module.state_dict().items() if is_added(name)}:
         entries[_ADDED_WEIGHTS] = added
     return entries
