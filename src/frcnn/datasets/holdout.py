@@ -32,8 +32,12 @@ class Leak(NamedTuple):
     compared: int  # of the split's images
     is_sample: bool  # only a part of a large dataset was compared
 
+    @property
+    def share(self) -> float:
+        return len(self.files) / self.compared
+
     def __str__(self) -> str:
-        share = f"{'At least ' * self.is_sample}{len(self.files) / self.compared:.0%}"
+        share = f"{'At least ' * self.is_sample}{self.share:.0%}"
         count = f"{len(self.files):,} of {self.compared:,}{' sampled' * self.is_sample}"
         return (
             f"{share} of the {self.split} images ({count}) "
@@ -103,7 +107,7 @@ def measure_leak(split: str, other: Catalog, train: Catalog, inspector: Inspecto
     shared = find_scenes(both, inspector).shared(is_train, _LARGEST_SCENE * len(both))
     files = both.select(np.flatnonzero(shared)).files()
     leak = Leak(split, files, len(samples[1]), is_sample=len(both) < len(train) + len(other))
-    return leak if len(files) > _SMALL_LEAK * leak.compared else None
+    return leak if leak.share > _SMALL_LEAK else None
 
 
 def _draw_scenes(catalog: Catalog, scenes: Scenes, largest: float, stretch: float) -> tuple[np.ndarray, np.ndarray]:

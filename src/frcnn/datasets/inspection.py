@@ -122,7 +122,7 @@ class Inspector:
     def _decode(self, paths: list[str], title: str) -> dict[str, str]:
         """Keeps the thumbnails, and returns the faults."""
         faults = {}
-        for path, result in _for_each(_thumbnail, self._by_threads(paths), title, 1):
+        for path, result in _for_each(_thumbnail, self._by_threads(paths), title, 1 + len(paths) // 1000):
             if isinstance(result, ImageError):
                 faults[path] = result.reason
             else:

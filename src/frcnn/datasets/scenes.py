@@ -17,7 +17,7 @@ _UNIT = 2000  # the length of an image's vector; the products of two stay exact 
 _PANNED = 0.8  # the correlation of details
 _MAYBE, _SAME_SCENE, _COPY = 0.5 * _UNIT**2, 0.9 * _UNIT**2, 0.98 * _UNIT**2  # correlations
 _LEAF, _ROUNDS = 512, 8  # images that are compared with each other, and how often they are dealt anew
-_CLIP_RANK, _CUT_RANK = 0.35, 0.5  # as `_Neighbours.ranks`
+_SHOT_RANK, _CLIP_RANK, _CUT_RANK = 0.2, 0.35, 0.5  # as `_Neighbours.ranks`
 _ROBOFLOW_SUFFIX = re.compile(r"(_[a-z]{3,4})?\.rf\.[0-9a-z]{20,}$")  # its augmented copies differ only here
 _VIDEO_WORD = re.compile(r"(?<![a-z])(clip|vid|video|frame|seq|sequence|scene|mp4|mov|avi|mkv)s?(?![a-z])")
 
@@ -50,17 +50,18 @@ class Scenes:
     def cut(self, groups: np.ndarray, longest: np.ndarray, largest_scene: np.ndarray) -> np.ndarray:
         """The groups in stretches of at most `longest` (I,) images, parted where the images differ most.
 
-        A named clip of up to `largest_scene` images stays whole, and else so does a chain of similar images.
+        A named clip of up to `largest_scene` images stays whole; or else a film's shot, or a chain of similar images.
         """
         near, stretches = self._neighbours, groups.copy()
         is_cut = np.bincount(groups)[groups] > longest
         is_open = is_cut.copy()
-        for links in (self._clip_links(), self._alike):
+        shots = near.links[near.are_alike & (near.ranks <= _SHOT_RANK)]
+        for links in (self._clip_links(), shots, self._alike):
             parts = connect(self._singles(), links[is_open[links].all(axis=1)])
             sizes = np.bincount(parts)[parts]
             stretches[is_open] = np.where(sizes <= largest_scene, parts, self._singles())[is_open]
             is_open &= (sizes == 1) | (sizes > largest_scene)
-        correlations = np.einsum("ij,ij->i", *self._vectors[self._alike.T])
+        correlations = self._correlations(self._alike)
         alike, copies = self._alike[np.argsort(-correlations, kind="stable")], (correlations >= _COPY).sum()
         is_kept = (near.are_alike | near.are_named) & ((near.ranks <= _CUT_RANK) | (near.heights == 0))
         named = near.links[is_kept][np.lexsort((near.ranks[is_kept], near.heights[is_kept]))]
@@ -75,14 +76,21 @@ class Scenes:
         """
         near = self._neighbours
         clips = connect(self._singles(), near.links[near.are_alike])
-        is_shared = np.isin(clips, clips[is_train]) & (np.bincount(clips)[clips] <= largest_clip)
-        found = [self._closest(is_train, seed) for seed in range(_ROUNDS if len(is_train) > _LEAF else 1)]
-        links = np.concatenate([*found, near.links[near.are_alike & (near.ranks <= _CUT_RANK)]])
+        sizes = np.bincount(clips)[clips]
+        is_shared = np.isin(clips, clips[is_train]) & (sizes <= largest_clip)
+        found = np.concatenate([self._closest(is_train, seed) for seed in range(_ROUNDS if len(sizes) > _LEAF else 1)])
+        # Two clips may share details, such as the lines of a pitch, and still be two scenes.
+        are_clips = ((sizes > 1) & (sizes <= largest_clip))[found].all(axis=1)
+        found = found[~are_clips | (self._correlations(found) > _SAME_SCENE)]
+        links = np.concatenate([found, near.links[near.are_alike & (near.ranks <= _CUT_RANK)]])
         is_shared[links[is_train[links[:, 0]] != is_train[links[:, 1]]]] = True
         return is_shared & ~is_train
 
     def _singles(self) -> np.ndarray:
         return np.arange(len(self.order))
+
+    def _correlations(self, links: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->i", *self._vectors[links.T])
 
     def _clip_links(self) -> np.ndarray:
         return self._neighbours.links[self._neighbours.are_alike | self._neighbours.are_named]

@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from frcnn.config.settings import TrainSettings
+from frcnn.config.settings import Data, TrainSettings
 from frcnn.data.object_sizes import Scaling, input_sides
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset
@@ -22,18 +22,29 @@ from frcnn.reporting import pages
 from frcnn.reporting.drawing import class_colour, draw_boxes
 from frcnn.runs.outputs import OutputFolder
 
-_PICTURE_SIDE = 520
-_SAMPLES = 6  # pictures of each split, and of images with findings
+_IMAGE_SIDE = 520
+_SAMPLES = 6  # images of each split, and of images with findings
 _FILES_SHOWN = 200
 _SPLIT_COLOURS = {"train": "#2f7ed8", "val": "#ff8c1a", "test": "#1faa59"}
 
 
-def write_audit(dataset: Dataset, out: OutputFolder, derived: TrainSettings | None) -> None:
+def claim_audit(out: OutputFolder, data: Data) -> None:
+    """Before the work, for the splits that the dataset is sure to have."""
+    named = [split for split in SPLITS if data.plain[split] is not None]
+    _claim(out, [*named, "train", "val"] if data.root or data.train or not named else named)
+
+
+def _claim(out: OutputFolder, splits: Iterable[str]) -> None:
+    out.claim(out.path / "report.html", out.path / "check.json", *(out.path / f"{split}.coco.json" for split in splits))
+
+
+def write_audit(dataset: Dataset, out: OutputFolder, derived: TrainSettings | None) -> dict[str, Any]:
+    """Returns the content of check.json."""
     _refuse_to_write_among_data(dataset, out.path.resolve())
-    labels = {split: out.path / f"{split}.coco.json" for split in SPLITS}
     out.guard.add_inputs(dataset.inputs())
-    out.claim(out.path / "check.json", out.path / "report.html", *(labels[split] for split in dataset.splits))
-    for split, file in labels.items():
+    _claim(out, dataset.splits)
+    for split in SPLITS:
+        file = out.path / f"{split}.coco.json"
         if split in dataset.splits:
             write_coco(dataset.splits[split], file, write=out.write)
         else:
@@ -48,12 +59,14 @@ def write_audit(dataset: Dataset, out: OutputFolder, derived: TrainSettings | No
         title=f"Dataset check: {dataset.root.name}" if dataset.root else "Dataset check",
         summary=summary,
         groups=list(dataset.findings.groups()),
+        leaks=dataset.leaks.values(),
         short=dataset.short,
         files_shown=_FILES_SHOWN,
         colours=[class_colour(label) for label in range(len(dataset.classes))],
         charts=list(_charts(dataset, derived)),
         galleries=list(_galleries(dataset)),
     )
+    return summary
 
 
 def _refuse_to_write_among_data(dataset: Dataset, out: Path) -> None:
@@ -70,7 +83,7 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
         "ok": not dataset.errors(),
         "format": dataset.format,
         "root": dataset.root and str(dataset.root),
-        "classes": dataset.classes,
+        "classes": list(dataset.classes),
         "splits": {
             split: {
                 "from": dataset.origin(split),
@@ -78,6 +91,7 @@ def _summary(dataset: Dataset) -> dict[str, Any]:
                 "images_without_boxes": int((np.diff(catalog.offsets) == 0).sum()),
                 "boxes": len(catalog.boxes),
                 "ignored_boxes": int(catalog.ignored.sum()),
+                "leak": dataset.leaks[split].share if split in dataset.leaks else None,
                 "objects_by_class": dict(zip(catalog.classes, catalog.class_counts().tolist(), strict=True)),
             }
             for split, catalog in dataset.splits.items()
@@ -149,7 +163,7 @@ def _galleries(dataset: Dataset) -> Iterator[tuple[str, list[tuple[str, str]]]]:
     places = {
         key: (catalog, index)
         for catalog in dataset.splits.values()
-        for index, path in enumerate(map(os.fsdecode, catalog.paths.tolist()))
+        for index, path in enumerate(catalog.files())
         for key in (path, _stem(path))
     }
     flagged = []
@@ -182,7 +196,7 @@ def _samples(catalog: Catalog) -> list[int]:
 
 def _figure(dataset: Dataset, catalog: Catalog, index: int) -> tuple[str, str]:
     height, width = catalog.sizes[index]
-    scale = _PICTURE_SIDE / max(height, width)
+    scale = _IMAGE_SIDE / max(height, width)
     size = max(1, round(width * scale)), max(1, round(height * scale))
     picture = read_picture(catalog.path(index), at_least=size[::-1], pixel_range=catalog.pixel_range)
     picture = picture.resize(size, Image.Resampling.BILINEAR)
