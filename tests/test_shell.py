@@ -1,4 +1,4 @@
-"""Printed commands as Windows gets them. commands/test_command_line.py has the POSIX shell."""
+"""Printed commands as Windows gets them. cli/test_arguments.py has the POSIX shell."""
 
 import json
 import os

@@ -53,9 +53,7 @@ def train(
     with _paths_explained():
         job = compose_job("train", merged(settings, parts.as_settings()))
         try:
-            return training.train(
-                job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed)
-            )
+            return training.run(job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed))
         except Interrupted as stop:  # Python and notebooks know only the plain class
             raise KeyboardInterrupt(str(stop)) from None
 

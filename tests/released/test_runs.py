@@ -33,7 +33,7 @@ def change_defaults(tmp_path_factory, monkeypatch):
 
     def change():
         conf = shutil.copytree(CONF, tmp_path_factory.mktemp("later") / "conf")
-        for module in ("cli.app", "cli.jobs", "config.composing"):
+        for module in ("cli.app", "config.composing"):
             monkeypatch.setattr(f"frcnn.{module}.CONF", conf)
         settings = yaml.safe_load((conf / "train.yaml").read_text())
         settings["defaults"] = [{"optim": "sgd"} if "optim" in entry else entry for entry in settings["defaults"]]

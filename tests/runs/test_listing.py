@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import frcnn
-from frcnn.cli.sweep_table import close_training
+from frcnn.cli.sweep_folder import close_training
 from frcnn.config.dotted import updated
 from frcnn.runs.checkpoint import read_checkpoint, read_outline, write_checkpoint
 from frcnn.runs.folder import is_in_use, locked

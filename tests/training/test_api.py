@@ -21,7 +21,7 @@ from hydra.core.global_hydra import GlobalHydra
 import frcnn
 from frcnn.config.composing import compose_job
 from frcnn.runs.checkpoint import read_checkpoint
-from tests.commands.test_command_line import job_of
+from tests.cli.test_arguments import job_of
 from tests.training.harness import Hooks, differences, interrupt_after, weights_of
 
 

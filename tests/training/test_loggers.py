@@ -8,7 +8,7 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 
 import frcnn
-from tests.commands.test_command_line import job_of
+from tests.cli.test_arguments import job_of
 from tests.training.harness import interrupt_after, stop_after
 
 EACH_STEP = {"trainer.log_every_n_steps": 1, "trainer.max_steps": 3, "trainer.limit_val_batches": 1}

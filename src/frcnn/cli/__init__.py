@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from frcnn import terminal
-from frcnn.cli.failures import report_failure
-from frcnn.errors import Interrupted, RunError, UserError
+from frcnn.config.secrets import redacted
+from frcnn.errors import Interrupted, RunError, UserError, explained
 
 
 class Command(NamedTuple):
@@ -46,6 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, outer_handler)
     return 0
+
+
+def report_failure(failure: UserError | RunError | OSError) -> int:
+    """Print the failure and return the exit status that it calls for."""
+    if isinstance(failure, OSError):
+        failure = explained(failure)
+    print(terminal.printable(redacted(f"error: {failure}")), file=sys.stderr)
+    return 2 if isinstance(failure, UserError) else 1
 
 
 def _dispatch(arguments: list[str]) -> None:

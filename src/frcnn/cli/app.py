@@ -1,15 +1,16 @@
 """Runs a command module, which has HELP and `run(job)`, as a Hydra app."""
 
 import argparse
-import dataclasses
 import importlib
+import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import hydra
 import yaml
@@ -19,59 +20,43 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from frcnn.addresses import masked
+from frcnn import shell, terminal
 from frcnn.cli import sweep, sweep_folder
-from frcnn.cli.arguments import MAPPING_RESOLVER, read_mapping
-from frcnn.cli.command_line import CommandLine, read_command_line
-from frcnn.cli.jobs import current_job
-from frcnn.config.composing import CONF
-from frcnn.config.keys import flatten, rules_of
+from frcnn.cli.arguments import HYDRA_FOLDERS, MAPPING_RESOLVER, CommandLine, read_command_line, read_mapping
+from frcnn.config.composing import CONF, choices_of, make_job, plain
+from frcnn.config.job import Job
 from frcnn.config.mistakes import from_hydra
-from frcnn.config.rules import PATH
-from frcnn.config.settings import Writes
+from frcnn.config.secrets import redacted
+from frcnn.config.settings import TrainSettings, Writes
 from frcnn.errors import UserError, explained_torchvision
-from frcnn.shell import key_of
+from frcnn.runs.presets import overrides_from_weights
 
 # Hydra writes and logs nothing: the commands choose their own folders.
 _QUIET = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none"]
-_HYDRA_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
 
 OmegaConf.register_new_resolver(MAPPING_RESOLVER, read_mapping)
 
 
 def run_app(name: str, command: ModuleType, arguments: list[str]) -> None:
-    rules = rules_of("train") | rules_of(name)  # the other commands take training's keys to pick a run
-    own_keys = flatten(yaml.safe_load((CONF / f"{name}.yaml").read_bytes()) or {})
-    line = read_command_line(name, arguments, rules | dict.fromkeys(_HYDRA_FOLDERS, PATH), own_keys)
-    line = _without_passwords(line) if name == "predict" else line
-    typed = set(map(key_of, line.overrides))
-    hydra_folder = _HYDRA_FOLDERS[line.is_sweep] in typed
-    sweeps_in_given_folder = "hydra.sweep.dir" in typed  # even without -m: a config file may start the sweep
+    line = read_command_line(name, arguments)
+    typed = set(map(shell.key_of, line.overrides))
+    in_hydras_folder = HYDRA_FOLDERS[line.is_sweep] in typed
+    has_sweep_folder = "hydra.sweep.dir" in typed  # even without -m: a config file may start the sweep
     try:
         swept = sweep.checked_keys(name, line.overrides) if line.is_sweep else ()
-        task = Task(name, command.__name__, swept=swept, in_hydras_folder=hydra_folder)
-        # Else a mistake would be reported by every job, or by none.
-        if line.is_sweep or sweeps_in_given_folder or "--cfg" in line.flags:
-            claims = sweeps_in_given_folder and "--cfg" not in line.flags
-            _run_hydra(dataclasses.replace(task, only_check=True, claims_folder=claims), sweep.first_job(line), [])
-        with sweep.bookkeeping(name, arguments, own_folder=not (hydra_folder or sweeps_in_given_folder)) as overrides:
-            _run_hydra(task, line, overrides)
+        task = Task(name, command.__name__, swept=swept, in_hydras_folder=in_hydras_folder)
+        if line.flags.keys() & {"--cfg", "--info"}:
+            _show_config(task, line)
+            return
+        if line.is_sweep or has_sweep_folder:  # or a mistake would be reported by every job
+            _run_hydra(replace(task, only_check=True, claims_folder=has_sweep_folder), sweep.first_job(line))
+        with sweep.bookkeeping(name, arguments, own_folder=not (in_hydras_folder or has_sweep_folder)) as overrides:
+            _run_hydra(task, replace(line, overrides=[*overrides, *line.overrides]))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise from_hydra(name, error) from error
 
 
-def _without_passwords(line: CommandLine) -> CommandLine:
-    """Hydra prints the command line for --cfg and --info, and records that of a sweep."""
-    shown = [masked(override) for override in line.overrides]
-    if line.is_sweep and shown != line.overrides:
-        raise UserError(
-            "a sweep records its command line, and this one holds a password.\n"
-            "Put the address into an environment variable, and give 'source=${oc.env:NAME}'."
-        )
-    return dataclasses.replace(line, overrides=shown) if {"--cfg", "--info"} & line.flags.keys() else line
-
-
-@dataclasses.dataclass
+@dataclass
 class Task:
     """What Hydra calls for each job. A launcher may pickle it and call it on another machine."""
 
@@ -81,36 +66,55 @@ class Task:
     in_hydras_folder: bool
     only_check: bool = False
     claims_folder: bool = False
-    failure: Exception | None = None
+    outcome: Any = None  # of a single job: its result, or its exception
 
-    def run(self, composed: DictConfig) -> Any:
+    def run(self, composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:  # by -m, or by a config file
-            with sweep.job_record(self.swept) as (swept, record):
-                return sweep.for_sweeper(self._run_job(composed, swept=swept, record=record))
+            return sweep.run_job(self.name, self.swept, lambda swept: self._run_job(composed, swept))
         try:
-            return self._run_job(composed)
+            self.outcome = self._run_job(composed)
         except Exception as failure:  # past Hydra, which would print a line of its own first
-            self.failure = failure
-            return None
+            self.outcome = failure
+        return None
 
-    def _run_job(self, composed: DictConfig, **in_sweep: Any) -> Any:
-        command = importlib.import_module(self.module)
-        job = current_job(self.name, composed)
+    def _run_job(self, composed: DictConfig, swept: tuple[str, ...] | None = None) -> tuple[Job[Any], Any]:
+        hydra_settings = HydraConfig.get()
+        job = _current_job(self.name, composed)
         if self.claims_folder:
-            settings = HydraConfig.get()
-            is_search = settings.runtime.choices["hydra/sweeper"] != "basic"
             overwrite = isinstance(job.settings, Writes) and job.settings.overwrite
-            sweep_folder.claim(Path(settings.sweep.dir), is_search=is_search, overwrite=overwrite)
+            folder = Path(hydra_settings.sweep.dir)
+            sweep_folder.claim(folder, is_search=sweep.is_search(hydra_settings), overwrite=overwrite)
         if self.only_check:
-            return None
-        folder = Path(HydraConfig.get().runtime.output_dir) if self.in_hydras_folder else None
+            return job, None
+        if self.in_hydras_folder:
+            job = replace(job, folder=Path(hydra_settings.runtime.output_dir))
         with explained_torchvision():
-            return command.run(dataclasses.replace(job, folder=folder, **in_sweep))
+            return job, importlib.import_module(self.module).run(replace(job, swept=swept))
 
 
-def _run_hydra(task: Task, line: CommandLine, overrides: list[str]) -> None:
+def _current_job(name: str, composed: DictConfig) -> Job[Any]:
+    settings = HydraConfig.get()
+    overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task))
+    main = next(source.path for source in settings.runtime.config_sources if source.provider == "main")
+    own_primary = (Path(main), settings.job.config_name) != (CONF, name)
+    typed = [*map(shell.key_of, overrides)]
+    return make_job(name, plain(composed), choices_of(settings), typed=typed, own_primary=own_primary)
+
+
+def _show_config(task: Task, line: CommandLine) -> None:
+    """Hydra's --cfg and --info, checked first, and with the model that a run would get."""
+    if "--cfg" in line.flags:
+        job, _ = _run_hydra(replace(task, only_check=True), sweep.first_job(line))
+        if isinstance(job.settings, TrainSettings):
+            line = replace(line, overrides=[*line.overrides, *overrides_from_weights(job)])
+    with redirect_stdout(io.StringIO()) as shown:
+        _run_hydra(task, line)
+    terminal.say(redacted(shown.getvalue().rstrip("\n")))
+
+
+def _run_hydra(task: Task, line: CommandLine) -> Any:
     app = hydra.main(config_path=str(CONF), config_name=task.name, version_base="1.3")(task.run)
-    with _as_hydra_expects([*_QUIET, *overrides, *line.overrides, *line.flag_words()]), _help_unchecked():
+    with _as_hydra_expects([*_QUIET, *line.overrides, *line.flag_words()]):
         try:
             app()
         except ValueError as error:  # how Hydra refuses a malformed config file
@@ -123,8 +127,9 @@ def _run_hydra(task: Task, line: CommandLine, overrides: list[str]) -> None:
             raise UserError(
                 "a config file that the command line names holds a single value.\nWrite its settings as `key: value`."
             ) from error
-    if task.failure is not None:
-        raise task.failure
+    if isinstance(task.outcome, Exception):
+        raise task.outcome
+    return task.outcome
 
 
 @contextmanager
@@ -132,20 +137,12 @@ def _as_hydra_expects(arguments: list[str]) -> Iterator[None]:
     """Hydra reads sys.argv, and raises its errors, instead of printing them and exiting, only with this variable."""
     outer_arguments, outer_setting = sys.argv[1:], os.environ.get("HYDRA_FULL_ERROR")
     sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"
-    try:
-        yield
-    finally:
-        sys.argv[1:] = outer_arguments
-        if outer_setting is None:
-            del os.environ["HYDRA_FULL_ERROR"]
-
-
-@contextmanager
-def _help_unchecked() -> Iterator[None]:
-    """Hydra 1.3 gives argparse a help that is no string, which Python 3.14 refuses. No public hook comes between."""
     parser: Any = argparse.ArgumentParser
-    parser._check_help = lambda *_: None
+    parser._check_help = lambda *_: None  # Hydra 1.3 gives argparse a help that is no string, which Python 3.14 refuses
     try:
         yield
     finally:
         del parser._check_help  # the inherited method shows again
+        sys.argv[1:] = outer_arguments
+        if outer_setting is None:
+            del os.environ["HYDRA_FULL_ERROR"]

@@ -5,8 +5,9 @@ Files, because a launcher may run the jobs on other machines.
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -14,21 +15,22 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import IntervalSweep, ValueType
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 
 from frcnn import shell, terminal
-from frcnn.cli import sweep_folder, sweep_table
-from frcnn.cli.command_line import CommandLine
-from frcnn.cli.failures import report_failure
+from frcnn.cli import report_failure, sweep_folder
+from frcnn.cli.arguments import CommandLine, parsed_value, without_secrets
 from frcnn.config.composing import is_group
-from frcnn.config.keys import rules_of
+from frcnn.config.job import Job
+from frcnn.config.keys import flatten, rules_of
 from frcnn.config.rules import check_values
-from frcnn.errors import RunError, UserError
+from frcnn.config.secrets import concealed, redacted
+from frcnn.errors import RunError, UserError, first_line
 from frcnn.shell import key_of
 
 
 class SweepStart(Callback):
-    """Learns what only Hydra knows: the folder that it resolved, and whether plugins will keep files there."""
+    """Prepares the sweeper, and learns what only Hydra knows: the folder, and whether plugins will keep files there."""
 
     folder: ClassVar[Path | None] = None
     has_plugins: ClassVar[bool] = False
@@ -41,8 +43,38 @@ class SweepStart(Callback):
         SweepStart.folder = Path(config.hydra.sweep.dir)
         SweepStart.makes_runs_dir = not SweepStart.folder.parent.exists()
         SweepStart.has_plugins = (choices["hydra/launcher"], choices["hydra/sweeper"]) != ("basic", "basic")
-        SweepStart.is_search = choices["hydra/sweeper"] != "basic"
+        SweepStart.is_search = is_search(config.hydra)
         SweepStart.overwrites = config.get("overwrite") is True
+        _conceal_credentials(config)
+        if choices["hydra/sweeper"] == "optuna":
+            _prepare_optuna(config)
+
+
+def is_search(hydra_settings: Any) -> bool:
+    return hydra_settings.runtime.choices["hydra/sweeper"] != "basic"
+
+
+def _conceal_credentials(config: DictConfig) -> None:
+    """Those in the user's config files. Hydra saves this config, but composes each job's anew."""
+    for key, value in flatten(cast(dict[str, Any], OmegaConf.to_container(config))).items():
+        if not key.startswith("hydra.overrides") and (stored := concealed(key, value, remember=True)) != value:
+            with read_write(config):
+                OmegaConf.update(config, key, stored, merge=False)
+
+
+def _prepare_optuna(config: DictConfig) -> None:
+    import optuna
+
+    sweeper = config.hydra.sweeper
+    if isinstance(sweeper.direction, Enum):  # the plugin's default, which is to minimise; a user's is text
+        sweeper.direction = "minimize" if OmegaConf.select(config, "checkpoint.monitor") == "val_loss" else "maximize"
+    if isinstance(sweeper.storage, str):
+        try:  # Optuna 2 does not commit a new database's version, as SQLAlchemy 2 needs, and then cannot open it
+            optuna.storages.RDBStorage(sweeper.storage, engine_kwargs={"isolation_level": "AUTOCOMMIT"})
+        except Exception as error:  # each database has errors of its own
+            remedy = "Give a database that exists or can be made, as in hydra.sweeper.storage=sqlite:///study.db"
+            refusal = UserError(f"hydra.sweeper.storage cannot be opened: {first_line(error)}\n{remedy}")
+            raise SystemExit(report_failure(refusal)) from error  # Hydra would turn any other into a warning
 
 
 def checked_keys(name: str, overrides: list[str]) -> tuple[str, ...]:
@@ -57,16 +89,12 @@ def checked_keys(name: str, overrides: list[str]) -> tuple[str, ...]:
         )
     for override in sweeps:
         if override.is_discrete_sweep() and override.value_type != ValueType.GLOB_CHOICE_SWEEP:
-            values = [_parsed(text) for text in override.sweep_string_iterator()]
+            values = [parsed_value(text) for text in override.sweep_string_iterator()]
             if not values:
                 raise UserError(f"{(override.input_line or '').lstrip('+')} gives no values.\nCheck its ends and step.")
             if not is_group(key := override.key_or_group):
                 check_values([(key, value) for value in values if "${" not in str(value)], rules_of(name))
     return tuple(override.key_or_group for override in sweeps)
-
-
-def _parsed(value: str) -> Any:
-    return OverridesParser.create().parse_overrides([f"key={value}"])[0].value()
 
 
 def first_job(line: CommandLine) -> CommandLine:
@@ -117,35 +145,34 @@ def bookkeeping(name: str, arguments: list[str], *, own_folder: bool) -> Iterato
         else:
             rows = _say_table(name)
             if SweepStart.folder is not None and SweepStart.is_search:
-                sweep_table.name_the_best_trial(rows, SweepStart.folder)
+                sweep_folder.name_the_best_trial(rows, SweepStart.folder)
             if any(row["state"] == "stopped" for row in rows):
                 _say_how_to_go_on(arguments)
 
 
-@contextmanager
-def job_record(swept: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Path]]:
-    """Yields all swept keys, now including those that the config gives the sweeper, and the job's record."""
+def run_job(name: str, swept: tuple[str, ...], run: Callable[[tuple[str, ...]], tuple[Job[Any], Any]]) -> float | None:
+    """Keeps the job's record, and returns its score for a sweeper. `run` takes the swept keys."""
     settings = HydraConfig.get()
     swept = (*swept, *map(key_of, settings.sweeper.get("params") or {}))
-    overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task, resolve=False))
-    own = " ".join(override.lstrip("+") for override in overrides if key_of(override) in swept)
-    record = Path(settings.runtime.output_dir, sweep_folder.RECORD)
-    values = {key_of(override): override.partition("=")[2] for override in overrides if key_of(override) in swept}
+    overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task))
+    values = {key_of(each): redacted(each.partition("=")[2]) for each in overrides if key_of(each) in swept}
+    own = " ".join(f"{key}={value}" for key, value in values.items())
+    record, score = Path(settings.runtime.output_dir, sweep_folder.RECORD), None
     sweep_folder.write_record(record, job=settings.job.num, overrides=own, swept=values, state="stopped")
     terminal.say(f"\nJob {settings.job.num}: {own}", style="bold")
     try:
-        yield swept, record
+        job, result = run(swept)
     except Exception as failure:
         sweep_folder.add_to_record(record, state="failed")
         if isinstance(failure, UserError | RunError | OSError):
             report_failure(failure)
         raise
-    if "folder" not in sweep_folder.read_record(record):
+    if name == "train" and result is not None:
+        score = result.metrics.get(job.settings.checkpoint.monitor) if result.best else None
+        sweep_folder.add_to_record(record, state=result.state, score=score, folder=str(result.folder.absolute()))
+    else:
         sweep_folder.add_to_record(record, state="finished")
-
-
-def for_sweeper(score: float | None) -> float | None:
-    if score is None and HydraConfig.get().runtime.choices["hydra/sweeper"] != "basic":
+    if score is None and is_search(settings):
         raise UserError(
             "this job has no score for the sweeper to optimise.\n"
             "A search needs runs that validate and save, and a checkpoint.monitor that is defined on their data."
@@ -154,12 +181,12 @@ def for_sweeper(score: float | None) -> float | None:
 
 
 def _say_table(name: str) -> list[dict[str, Any]]:
-    rows = sweep_folder.rows(SweepStart.folder) if SweepStart.folder else []
+    rows = sweep_folder.read_records(SweepStart.folder) if SweepStart.folder else []
     if rows and SweepStart.folder is not None and name == "train":
         from frcnn.hardware.cluster import detect_cluster  # here, since it imports Lightning
 
         if (cluster := detect_cluster()) is None or cluster.rank == 0:  # every rank runs the sweep
-            sweep_table.close_training(rows, SweepStart.folder, overwrite=SweepStart.overwrites)
+            sweep_folder.close_training(rows, SweepStart.folder, overwrite=SweepStart.overwrites)
     elif rows:
         terminal.say("\n" + terminal.table(["overrides", "state"], [[row["overrides"], row["state"]] for row in rows]))
     return rows
@@ -167,7 +194,10 @@ def _say_table(name: str) -> list[dict[str, Any]]:
 
 def _say_how_to_go_on(arguments: list[str]) -> None:
     again = arguments if "ckpt_path" in map(key_of, arguments) else [*arguments, "ckpt_path=auto"]
-    terminal.say(f"\nTo go on with the whole sweep, skipping its finished jobs:\n  {shell.command('train', *again)}")
+    shown = [word if without_secrets(word) == word else redacted(without_secrets(word)) for word in again]
+    fill_in = " (with your credential in place of ***)" * (shown != again)
+    command = shell.command("train", *shown)
+    terminal.say(f"\nTo go on with the whole sweep, skipping its finished jobs{fill_in}:\n  {command}")
 
 
 def _tidy(own_folder: bool) -> None:
@@ -178,10 +208,15 @@ def _tidy(own_folder: bool) -> None:
                 SweepStart.folder.parent.rmdir()
 
 
+class _PluginMessages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.say(redacted(record.getMessage()))
+
+
 @contextmanager
 def _plugins_heard() -> Iterator[None]:
     """Optuna's best trial and submitit's log folder reach the user only through Hydra's logging, which is off."""
-    logger, handler = logging.getLogger("hydra_plugins"), logging.StreamHandler(terminal.console.file)
+    logger, handler = logging.getLogger("hydra_plugins"), _PluginMessages()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:

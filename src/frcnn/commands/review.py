@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from frcnn import shell, terminal
-from frcnn.commands.train import train
+from frcnn.commands.train import run as train
 from frcnn.config.composing import composed
 from frcnn.config.dotted import updated, within
 from frcnn.config.job import Job
@@ -146,8 +146,6 @@ def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Spl
     from frcnn.training.folds import cross_validate
     from frcnn.training.parts import Parts
 
-    if job.notice:
-        terminal.say(job.notice)
     parent = Path(job.settings.runs_dir) if job.settings.out is None else out.path
     try:
         return cross_validate(job, train, parts or Parts(), split.catalog, split.dataset.pictures[split.name], parent)

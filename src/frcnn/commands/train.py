@@ -4,11 +4,8 @@ import functools
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from frcnn import terminal
-from frcnn.cli.sweep_folder import add_to_record
 from frcnn.config.job import Job
 from frcnn.config.settings import TrainSettings
-from frcnn.errors import Interrupted
 
 if TYPE_CHECKING:
     from frcnn.datasets.dataset import Dataset
@@ -45,15 +42,13 @@ Examples:
 """
 
 
-def train(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
+def run(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
     """`parts` are the user's own objects, from a Python call."""
     from frcnn.runs.moving_folder import MovingFolder
     from frcnn.training.parts import Parts
     from frcnn.training.preparation import prepared_run, run_on_each_rank
     from frcnn.training.summary import close_finished, close_run
 
-    if job.notice and job.settings.ckpt_path in (None, "auto"):
-        terminal.say(job.notice)
     with prepared_run(job, parts or Parts()) as (plan, dataset, parts):
         if dataset is None:
             return close_finished(plan, parts.backbone)
@@ -87,15 +82,3 @@ def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous:
         with stops.handled(), training.build_loggers(settings, plan, parts, folder, state) as loggers:
             trainer = training.build_trainer(settings, dataset, callbacks, loggers)
             trainer.fit(module, datamodule=data, ckpt_path=plan.resume_from)
-
-
-def run(job: Job[TrainSettings]) -> float | None:
-    """Returns the monitored figure of the best validation, for a sweeper to optimise."""
-    try:
-        run = train(job)
-    except Interrupted as stop:
-        raise SystemExit(128 + stop.signal) from None
-    monitor, metrics = job.settings.checkpoint.monitor, run.metrics if run.best else {}
-    if job.record is not None:
-        add_to_record(job.record, state=run.state, score=metrics.get(monitor), folder=str(run.folder.absolute()))
-    return metrics.get(monitor)

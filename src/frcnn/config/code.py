@@ -1,6 +1,6 @@
 """The user's code in settings: named by `_target_`, or noted under `_object_` if a Python call gave the object.
 
-Only values from the command line, the call or a run's own config.yaml reach `instantiate`, never a checkpoint's.
+A saved run's values reach `instantiate` only by way of runs/trust.py.
 """
 
 import functools
@@ -14,6 +14,7 @@ from hydra.errors import HydraException
 
 from frcnn import shell
 from frcnn.config.dotted import Config
+from frcnn.config.secrets import redacted, revealed
 from frcnn.errors import UserError
 
 TARGET, OBJECT = "_target_", "_object_"
@@ -61,13 +62,13 @@ def instantiate(key: str, value: Config, wanted: type[T], *, partial: bool = Fal
     if str(Path.cwd()) not in sys.path:  # as for `python script.py`, but installed packages come first
         sys.path.append(str(Path.cwd()))
     try:
-        part = hydra.utils.instantiate(_literal(value), _convert_="all", _partial_=partial)
+        part = hydra.utils.instantiate(_literal(revealed(key, value)), _convert_="all", _partial_=partial)
     except HydraException as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         raise UserError(
-            f"{key}: cannot make {value[TARGET]}: {type(cause).__name__}: {cause}\n"
+            f"{key}: cannot make {value[TARGET]}: {type(cause).__name__}: {redacted(str(cause))}\n"
             "Check its name and arguments. Its module must be installed, on PYTHONPATH or in the working directory."
         ) from error
     fits = isinstance(part.func, type) and issubclass(part.func, wanted) if partial else isinstance(part, wanted)

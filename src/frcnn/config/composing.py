@@ -1,27 +1,29 @@
-"""From conf/ and what the user gave to a checked Job."""
+"""The one composer: from conf/ and what the user gave, on the command line or in a call, to a checked Job."""
 
 import difflib
 import functools
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from frcnn import shell
-from frcnn.config.dotted import Config, lookup, updated, within
-from frcnn.config.earlier_default import with_fitting_model
+from frcnn.config.dotted import Config, filled, lacks, lookup, updated, within
 from frcnn.config.job import Job
-from frcnn.config.keys import flatten, optional_keys, rules_of, whole_key
+from frcnn.config.keys import declared, flatten, is_free_text, optional_keys, rules_of, whole_key, without_credentials
 from frcnn.config.mistakes import from_hydra, unknown_keys
 from frcnn.config.rules import NULL, Rule, check_values
+from frcnn.config.secrets import with_references
 from frcnn.config.settings import SETTINGS, LoadsModel
 from frcnn.errors import UserError
 
@@ -29,6 +31,17 @@ _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"  # a wheel, or a checkout
 RUN_KEYS = "run_keys"  # the section that holds Job.run_keys until the job is made
 _TRAINING_GROUPS = ("model", "optim", "experiment")
+# Any other option is the user's own, even if it lies in conf/.
+_OUR_OPTIONS = {
+    "data": "default coco2014 coco2017 voc0712 voc2007",
+    "data/augment": "none flip multiscale standard strong",
+    "model": "dinov2_lite legacy_resnet101 legacy_vgg16 mobilenet_v3_fpn resnet101_c4 resnet101_fpn resnet152_c4 "
+    "resnet152_fpn resnet18_fpn resnet18_lite resnet34_fpn resnet50_c4 resnet50_fpn resnet50_fpn_v2 vgg16",
+    "optim": "adamw muon sgd sgd_classic",
+    "trainer": "default",
+    "experiment": "coco_resnet101_c4 coco_resnet50_fpn cpu_accurate gpu_finetune smoke voc07_resnet101_c4 voc07_vgg16",
+}
+_PLAINEST_OPTIONS = {"data/augment": "none", "model": "resnet50_fpn", "optim": "adamw"}
 _composing = threading.Lock()
 
 Choices = dict[str, str | None]
@@ -36,25 +49,41 @@ Choices = dict[str, str | None]
 
 def compose_job(name: str, given: Mapping[str, Any] | None) -> Job[Any]:
     """A command's job from Python values, by dotted or nested keys. The values pass through no grammar."""
-    own_keys = flatten(composed(name)[0])
     groups, values = {}, {}
     for written, value in merged(given).items():
-        key = written.lstrip("+")
-        if (key, value) == ("experiment", None) or (value == {} and lookup(composed(name)[0], key) and key != "logger"):
+        key = destination(name, written.lstrip("+"))
+        is_empty_section = value == {} and key != "logger" and lookup(composed(name)[0], key.replace("/", "."))
+        if is_empty_section or (written.lstrip("+"), value) == ("experiment", None):
             continue
-        if picks_runs(name) and (moved := as_run_key(key, own_keys)):
-            values[moved] = value
-        elif is_group(group := key.replace(".", "/")) and not isinstance(value, dict):
-            groups[group] = value
+        if is_group(key) and not isinstance(value, dict):
+            groups[key] = value
         else:
-            values[key] = value
+            values[key.replace("/", ".") if is_group(key) else key] = value
+    config, choices = composed(name, *(_group_override(*each) for each in groups.items()))
+    return make_job(name, updated(config, values), choices, typed=[*groups, *values])
 
-    def job_with(more: dict[str, str]) -> Job[Any]:
-        config, choices = composed(name, *(group_override(*each) for each in (groups | more).items()))
-        defaults, _ = composed(name, *default_groups(choices))
-        return checked_job(name, updated(config, values), defaults, choices, typed=[*groups, *values])
 
-    return with_fitting_model(name, job_with)
+def make_job(name: str, config: Config, choices: Choices, *, typed: list[str], own_primary: bool = False) -> Job[Any]:
+    """`config` is what Hydra has composed from `choices`. With `own_primary`, it began with a file of the user's."""
+    run_keys = flatten(config.pop(RUN_KEYS, {}))
+    if "logger" in (*choices, *typed) and "logger" in composed(name)[0]:
+        config.setdefault("logger", {})  # Hydra leaves it out after logger=[]
+    choices = {group: option for group, option in choices.items() if group != "logger"}  # its value says which
+    bases = _base_options(name, config, choices)
+    defaults = flatten(composed(name, *bases)[0])
+    config = filled(config, {key: value for key, value in defaults.items() if not within(key, *typed)})
+    config = without_credentials(config, remember=True)
+    if run_keys:
+        _check_run_keys(name, run_keys, config, [*defaults])
+    _check(name, config, defaults, choices)
+
+    rules = rules_of(name)
+    paths = {key: _expanded(value) for key, value in flatten(config).items() if key in rules and rules[key].is_path}
+    settings = SETTINGS[name](updated(config, paths))
+    job = Job(settings=settings, typed=tuple(map(whole_key, typed)), choices=choices, run_keys=run_keys)
+    if not own_primary and all(option is None or is_our_option(group, option) for group, option in choices.items()):
+        return job
+    return replace(job, from_own_files=_from_own_files(name, config, choices, bases))
 
 
 def merged(*given: Mapping[str, Any] | None) -> Config:
@@ -65,7 +94,7 @@ def merged(*given: Mapping[str, Any] | None) -> Config:
             raise UserError(
                 f"the settings must be a mapping, not {each!r}.\nWrite them as {{'model': 'resnet18_lite'}}."
             )
-        flat |= flatten(_plain_value("settings", each or {}))
+        flat |= flatten(_plain_value("", each or {}))
     return flat
 
 
@@ -85,33 +114,23 @@ def composed(name: str, *groups: str) -> tuple[Config, Choices]:
             raise from_hydra(name, error) from error
 
 
-def checked_job(name: str, config: Config, defaults: Config, choices: Choices, *, typed: list[str]) -> Job[Any]:
-    """`defaults` are the chosen groups before an experiment or an override has changed them: the keys that exist."""
-    run_keys, rules, defaults = flatten(config.pop(RUN_KEYS, {})), rules_of(name), flatten(defaults)
-    if "logger" in defaults:
-        config.setdefault("logger", {})  # Hydra leaves it out after logger=[]
-    if run_keys:
-        _check_run_keys(name, run_keys, config, [*defaults])
-    known = [*defaults, *optional_keys(name)]
-    if unknown := [key for key in flatten(config) if not _is_known(key, known, rules)]:
-        raise unknown_keys(name, unknown, [*known, *choices])
-    rules |= {
-        key: rule | NULL for key, rule in rules.items() if defaults.get(key, 0) is None and not rule.accepts(None)
-    }
-    check_values([(key, lookup(config, key)) for key in rules if _has(config, key)], rules)
-    if missing := [key for key in defaults if not _has(config, key) and not _is_switched_off(config, key)]:
-        raise UserError(f"the config lacks {', '.join(missing[:5])}.\nSet a key to null instead of deleting it.")
+def plain(config: DictConfig | ListConfig, key: str = "") -> Any:
+    return with_references(config, key, is_free_text)
 
-    paths = {key: _expanded(value) for key, value in flatten(config).items() if key in rules and rules[key].is_path}
-    settings = SETTINGS[name](updated(config, paths))
-    return Job(settings=settings, typed=tuple(map(whole_key, typed)), choices=choices, run_keys=run_keys)
+
+def choices_of(hydra_settings: Any) -> Choices:
+    return {group: option for group, option in hydra_settings.runtime.choices.items() if not group.startswith("hydra/")}
+
+
+def is_our_option(group: str, option: object) -> bool:
+    return option in _OUR_OPTIONS.get(group, "").split()
 
 
 def is_group(key: str) -> bool:
     return key in {folder.relative_to(CONF).as_posix() for folder in CONF.rglob("*") if folder.is_dir()}
 
 
-def group_override(group: str, option: Any) -> str:
+def _group_override(group: str, option: Any) -> str:
     """An option is a file's name, even if it looks like a number or null. Only `logger` takes several, or none."""
     if group == "logger" and not isinstance(option, str):
         options = option if isinstance(option, list) else ["tensorboard"] * bool(option)
@@ -119,43 +138,74 @@ def group_override(group: str, option: Any) -> str:
     return f"{group}={shell.quoted(shell.uninterpolated(str(option)))}"
 
 
-def default_groups(choices: Choices) -> list[str]:
-    return [f"{group}={option}" for group, option in choices.items() if option and group != "experiment"]
+def destination(name: str, key: str) -> str:
+    """Where a typed key belongs: a group's name has slashes, and training's keys pick a run in the other commands.
+
+    `frcnn eval ckpt_path=best optim.lr=0.01` picks the run that `frcnn train` would.
+    """
+    if issubclass(SETTINGS[name], LoadsModel) and within(key, "seed", *_TRAINING_GROUPS) and key not in _own_keys(name):
+        return f"{RUN_KEYS}.{'choices.' * (key in _TRAINING_GROUPS)}{key}"
+    return group if is_group(group := key.replace(".", "/")) else key
 
 
-def choices_of(hydra_settings: Any) -> Choices:
-    """Without `logger`, which may have several options: its value says which."""
-    choices = hydra_settings.runtime.choices
-    return {group: option for group, option in choices.items() if not group.startswith("hydra/") and group != "logger"}
+@functools.cache
+def _own_keys(name: str) -> Config:
+    return flatten(yaml.safe_load((CONF / f"{name}.yaml").read_bytes()))
 
 
-def picks_runs(name: str) -> bool:
-    """Whether training's keys pick a run in this command."""
-    return issubclass(SETTINGS[name], LoadsModel)
+def _base_options(name: str, config: Config, choices: Choices) -> list[str]:
+    """The GROUP=OPTION of ours under the config: they say which keys exist, and fill in those that it lacks."""
+    bases = []
+    for group, usual in composed(name)[1].items():
+        if group in ("experiment", "logger"):
+            continue
+        has_vit = group == "model" and lookup(config, "model.vit")
+        plainest = _PLAINEST_OPTIONS.get(group) if group in choices and not has_vit else None
+        candidates = (choices.get(group), lookup(config, f"{group}.name"), plainest)
+        option = next((each for each in candidates if is_our_option(group, each)), usual)
+        bases += [f"{group}={option}"] * (option != usual)
+    return bases
 
 
-def as_run_key(key: str, own_keys: Collection[str]) -> str | None:
-    """`frcnn eval ckpt_path=best optim.lr=0.01` picks the run that `frcnn train` would."""
-    if key in own_keys or not within(key, "seed", *_TRAINING_GROUPS):
-        return None
-    return f"{RUN_KEYS}.{'choices.' * (key in _TRAINING_GROUPS)}{key}"
+def _from_own_files(name: str, config: Config, choices: Choices, bases: list[str]) -> tuple[str, ...]:
+    if is_our_option("experiment", experiment := choices.get("experiment")):
+        bases = [*bases, f"experiment={experiment}"]
+    defaults, usual = flatten(composed(name, *bases)[0]), composed(name)[1]
+    keys = [key for key, value in flatten(config).items() if key not in defaults or defaults[key] != value]
+    return (*keys, *(group for group, option in choices.items() if option != usual.get(group)))
 
 
-def plain(config: DictConfig, *, resolve: bool = True) -> Config:
-    return cast(Config, OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve))
+def _check(name: str, config: Config, defaults: Config, choices: Choices) -> None:
+    rules, known = rules_of(name), [*defaults, *optional_keys(name)]
+    if unknown := [key for key in flatten(config) if not _is_known(key, known, rules)]:
+        raise unknown_keys(name, unknown, [*known, *choices])
+    rules |= {
+        key: rule | NULL for key, rule in rules.items() if defaults.get(key, 0) is None and not rule.accepts(None)
+    }
+    check_values([(key, lookup(config, key)) for key in rules if _has(config, key)], rules)
+    if missing := [key for key in defaults if lacks(config, key)]:
+        raise UserError(f"the config lacks {', '.join(missing[:5])}.\nSet a key to null instead of deleting it.")
+    for part in (key for key, value in defaults.items() if value is None and isinstance(lookup(config, key), dict)):
+        needed = [key for key, each in declared(SETTINGS[name]).items() if within(key, part) and not each.is_optional]
+        if missing := [key for key in needed if lacks(config, key)]:
+            raise UserError(
+                f"model={lookup(config, 'model.name')} has no {part}, so {part}.* does not fit it.\n"
+                f"Leave that out, use model={composed('train')[1]['model']}, or also set {', '.join(missing)}."
+            )
 
 
 def _plain_value(key: str, value: Any) -> Any:
     """As YAML and a checkpoint can hold it."""
     if OmegaConf.is_config(value):
         try:
-            value = plain(value)
+            value = plain(value, key)
         except OmegaConfBaseException as error:
             raise from_hydra("train", error) from error
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, Mapping):
-        return {name if isinstance(name, int) else str(name): _plain_value(name, item) for name, item in value.items()}
+        items = {name if isinstance(name, int) else str(name): item for name, item in value.items()}
+        return {name: _plain_value(f"{key}.{name}".lstrip("."), item) for name, item in items.items()}
     if isinstance(value, list | tuple):
         return [_plain_value(key, item) for item in value]
     if hasattr(value, "tolist"):  # of NumPy or PyTorch
@@ -163,7 +213,7 @@ def _plain_value(key: str, value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     keyword = difflib.get_close_matches(
-        str(key).rpartition(".")[2], ("callbacks", "logger", "transforms", "backbone", "module"), n=1
+        key.rpartition(".")[2], ("callbacks", "logger", "transforms", "backbone", "module"), n=1
     )
     remedy = f"Pass it as the argument `{keyword[0]}=`." if keyword else "Give a number, a text, a path or a list."
     raise UserError(f"{key}: a {type(value).__name__} cannot be a setting.\n{remedy}")
@@ -192,11 +242,6 @@ def _has(config: Config, key: str) -> bool:
     section, _, name = key.rpartition(".")
     holder = lookup(config, section) if section else config
     return isinstance(holder, dict) and name in holder
-
-
-def _is_switched_off(config: Config, key: str) -> bool:
-    section = key.rpartition(".")[0]
-    return _has(config, section) and lookup(config, section) is None
 
 
 def _expanded(value: Any) -> Any:

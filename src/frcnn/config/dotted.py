@@ -29,6 +29,16 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
     return config
 
 
+def filled(config: Config, defaults: Mapping[str, Any]) -> Config:
+    """With the dotted keys of `defaults` that it lacks. A section that is switched off by null lacks nothing."""
+    return updated(config, {key: value for key, value in defaults.items() if lacks(config, key)})
+
+
+def lacks(config: Any, key: str) -> bool:
+    name, _, rest = key.partition(".")
+    return isinstance(config, dict) and (name not in config or (bool(rest) and lacks(config[name], rest)))
+
+
 def within(key: str, *sections: str) -> bool:
     """Whether a dotted key is one of `sections` or lies below one."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)

@@ -18,11 +18,9 @@ class Job(Generic[S]):
     typed: tuple[str, ...] = ()  # the keys and groups on the command line or in the call
     choices: dict[str, str | None] = field(default_factory=dict)  # the option of each config group
     from_own_files: tuple[str, ...] | None = None  # the keys and groups that the user's config files change, if any
-    notice: str | None = None  # about a choice that was made for the user
     run_keys: Config = field(default_factory=dict)  # training's keys, given to another command to pick a run
     swept: tuple[str, ...] | None = None  # in a sweep, the keys and groups that differ between its jobs
     folder: Path | None = None  # where the user told Hydra to put this job
-    record: Path | None = None  # in a sweep, where the job leaves its row of the closing table
     started: float = field(default_factory=time.time)  # trainer.budget counts from here
 
     @property
@@ -34,6 +32,10 @@ class Job(Generic[S]):
     def overrides(self) -> Config:
         """The value of each key that was typed directly. A group's option is the key `choices.GROUP`."""
         return self._values([self.as_key(name) for name in self.typed])
+
+    def has_chosen(self, name: str) -> bool:
+        """Whether the user has set this key or group, by typing it or in a config file of their own."""
+        return name in (*self.typed, *(self.from_own_files or ()))
 
     def as_key(self, name: str) -> str:
         return f"choices.{name}" if name in self.choices else name

@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from frcnn.config.dotted import Config, within
+from frcnn.config.dotted import Config, updated, within
 from frcnn.config.rules import Rule
+from frcnn.config.secrets import concealed
 from frcnn.config.settings import SETTINGS, Key, Kind, Section, TrainSettings
 
 
@@ -59,6 +60,16 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> Config:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def is_free_text(name: str) -> bool:
+    """Whether its value may hold a secret. The others are numbers, fixed words and paths, which say what a run is."""
+    return within(name, *CODE_KEYS, "backbone", "data.download")
+
+
+def without_credentials(config: Config, *, remember: bool) -> Config:
+    free_text = {key: value for key, value in flatten(config).items() if is_free_text(key)}
+    return updated(config, {key: concealed(key, value, remember=remember) for key, value in free_text.items()})
 
 
 def whole_key(name: str) -> str:

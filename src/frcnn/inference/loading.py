@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from frcnn import shell, terminal
 from frcnn.config.code import TARGET, instantiate, is_code
 from frcnn.config.dotted import Config, lookup
 from frcnn.config.settings import RunsModel
@@ -16,7 +15,7 @@ from frcnn.inference.onnx_model import is_onnx
 from frcnn.model.assembly import SeededInit
 from frcnn.model.tensor_file import peek
 from frcnn.ops.machine import keep_freed_memory, usable_cores
-from frcnn.runs.folder import vouches_for
+from frcnn.runs.trust import check_backbone
 
 
 def tune_process() -> None:
@@ -35,14 +34,14 @@ def load_detector(file: Path, settings: RunsModel, backbone: nn.Module | None = 
 
 
 def backbone_of(checkpoint: Path, given: Config | None) -> nn.Module | None:
-    """The one that the command names, or else the one that the checkpoint and its run's config.yaml agree on."""
+    """The one that the command names, or else the one that this user named for its run."""
     if given is not None:
         with SeededInit(0):
             return instantiate("backbone", given, nn.Module)
     saved = lookup(peek(checkpoint), "frcnn.config.model.backbone")
-    if not (is_code(saved) and TARGET in saved and vouches_for(checkpoint, "model.backbone", saved)):
+    if not (is_code(saved) and TARGET in saved):
         return None
-    terminal.say(f"From the run's config.yaml: {shell.join(shell.override('backbone', saved))}")
+    check_backbone(checkpoint, saved)
     with SeededInit(0):
         return own_backbone(saved)
 

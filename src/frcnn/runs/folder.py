@@ -15,13 +15,14 @@ from typing import BinaryIO
 import yaml
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import lookup
+from frcnn.config.secrets import redacted
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.files import beside_if_locked, head, json_object, starts_with, write_file
 from frcnn.model.tensor_file import peek
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS
 from frcnn.runs.outputs import Guard
+from frcnn.runs.trust import signature_line
 
 _LOCK = ".lock"
 _CONFIG_HEADER = (
@@ -87,22 +88,11 @@ def take_over(run_dir: Path, settings: TrainSettings) -> None:
 def write_config(run_dir: Path, settings: TrainSettings) -> None:
     text = yaml.safe_dump(settings.plain, sort_keys=False, allow_unicode=True)
     with beside_if_locked(run_dir / "config.yaml"):
-        write_file(run_dir / "config.yaml", _CONFIG_HEADER + text.encode())
+        write_file(run_dir / "config.yaml", _CONFIG_HEADER + (signature_line(settings.plain) + text).encode())
 
 
 def has_config(folder: Path) -> bool:
     return starts_with(folder / "config.yaml", _CONFIG_HEADER)
-
-
-def vouches_for(checkpoint: Path, key: str, value: object) -> bool:
-    """Whether a checkpoint lies in a run's folder, and that run's config.yaml has this value too."""
-    file = checkpoint.absolute().parent.parent / "config.yaml"
-    if checkpoint.absolute().parent.name != "checkpoints" or not has_config(file.parent):
-        return False
-    try:
-        return lookup(yaml.safe_load(file.read_bytes()), key) == value
-    except yaml.YAMLError:
-        return False
 
 
 def _is_ours(file: Path) -> bool:
@@ -231,7 +221,7 @@ class Transcript(logging.Handler):
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._unwritten += (self.format(record) + "\n").encode(errors="backslashreplace")
+        self._unwritten += (redacted(self.format(record)) + "\n").encode(errors="backslashreplace")
         self.flush()
 
     def flush(self) -> None:

@@ -11,15 +11,16 @@ from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, PATH_KEYS, flatten, is_identity
 from frcnn.config.settings import TrainSettings
-from frcnn.runs.migrations import with_added_keys
+from frcnn.runs.presets import model_from_weights
 
 Difference = tuple[str, Any, Any]  # a key, a saved run's value, and the wanted value
 
 
 def as_requested(job: Job[TrainSettings]) -> Job[TrainSettings]:
     """The job with its settings as a checkpoint holds them under "requested": in one spelling, and nothing derived."""
-    config = with_added_keys(job.settings.plain)  # the user's own config files may be older than a key
-    config |= {"choices": job.choices, "started_in": str(Path.cwd())}
+    config = job.settings.plain | {"choices": job.choices, "started_in": str(Path.cwd())}
+    if model := model_from_weights(job):
+        config = updated(config, {"model": model, "choices.model": model["name"]})
     config["run_dir"] = job.settings.run_dir or (job.folder and str(job.folder))
     typed = replace(job, settings=TrainSettings(config)).overrides
     config = normalised(config, typed)

@@ -17,7 +17,7 @@ import yaml
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, flatten, kind_of
-from frcnn.config.section import Kind
+from frcnn.config.settings import Kind
 from frcnn.files import json_object, newest
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, RunState, read_outline
 from frcnn.runs.finding import last_of, newest_save, runs_below

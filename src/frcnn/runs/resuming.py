@@ -1,21 +1,23 @@
-"""Where a job starts: anew, in a saved run's own folder, or in a fork of it."""
+"""Where a job starts: anew, in a saved run's folder, or in a fork of it. A change is shown and applied, or refused."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import lookup, updated
+from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
-from frcnn.config.keys import LENGTH_KEYS
-from frcnn.config.settings import TrainSettings
+from frcnn.config.keys import CODE_KEYS, DATA_PATH_KEYS, LENGTH_KEYS, flatten, is_identity, kind_of, without_credentials
+from frcnn.config.settings import Kind, TrainSettings
 from frcnn.errors import UserError
-from frcnn.runs import finding
-from frcnn.runs.changes import overrides_on_resume, refuse_fixed, untrusted_code
+from frcnn.runs import finding, trust
 from frcnn.runs.checkpoint import LAST, Checkpoint, RunState, read_checkpoint
 from frcnn.runs.description import announce
+from frcnn.runs.finding import shown
 from frcnn.runs.folder import refuse_if_occupied
-from frcnn.runs.identity import differences, identity_keys
+from frcnn.runs.identity import differences, identity_keys, replaced_length
 from frcnn.runs.plan import Plan
+from frcnn.runs.presets import check_preset
 
 _RESOLVED_FOR_THE_MACHINE = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "data.num_workers")
 _KEYS_SHOWN = 4
@@ -40,7 +42,39 @@ def choose_run(job: Job[TrainSettings]) -> Plan:
         refuse_if_occupied(run_dir)
     if asked is not None and (own := _saved_run(job)) is not None:
         return _resumed(job, *finding.read_last(own), run_dir=own, is_own=True)
+    check_preset(job)
     return Plan(settings=settings, requested=settings.plain, started=job.started)
+
+
+def outdated_defaults(job: Job[TrainSettings], requested: Config) -> list[str]:
+    """The settings that a run keeps although its command would give others today; a group stands for its keys."""
+    saved, today = flatten(requested), flatten(job.settings.plain)
+    keys = [key for key in identity_keys(job, saved, length=True) if today.get(key, saved[key]) != saved[key]]
+    groups = [key for key in keys if within(key, "choices")]
+    sections = [key.removeprefix("choices.").replace("/", ".") for key in groups]
+    return [shown(key, saved[key]) for key in groups + [key for key in keys if not within(key, "choices", *sections)]]
+
+
+def describe_change(key: str, before: Config, changes: Config) -> str:
+    return f"{shown(key, changes[key])} (was {shown(key, lookup(before, key)).partition('=')[2]})"
+
+
+def check_data(state: RunState, classes: tuple[str, ...], fingerprints: dict[str, str], checkpoint: Path) -> None:
+    """Refuse other classes than the checkpoint's; report other labels."""
+    if list(classes) != state.classes:
+        added, gone = sorted({*classes} - {*state.classes}), sorted({*state.classes} - {*classes})
+        how = "; ".join(f"{word}: {', '.join(names)}" for word, names in (("new", added), ("gone", gone)) if names)
+        raise UserError(
+            f"the data's classes are not those of {shell.short_path(checkpoint)} ({how or 'their order differs'}).\n"
+            f"Start a new run from its weights, with {_from_weights(checkpoint)}."
+        )
+    saved = state.data_fingerprint
+    if changed := [
+        split for split, fingerprint in fingerprints.items() if saved.get(split, fingerprint) != fingerprint
+    ]:
+        terminal.warn(
+            f"the labels or file names of {' and '.join(changed)} have changed since the checkpoint was saved."
+        )
 
 
 def _saved_run(job: Job[TrainSettings]) -> Path | None:
@@ -59,7 +93,7 @@ def _saved_run(job: Job[TrainSettings]) -> Path | None:
         return finding.search(runs_dir, identity_keys(job, job.overrides)).found
     result = finding.search(runs_dir, job)
     if result.nearest is not None and job.swept is None:
-        has = " ".join(finding.shown(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])
+        has = " ".join(shown(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])
         has += " ..." * (len(result.differences) > _KEYS_SHOWN)
         terminal.say(
             f"No saved run is this command's, so a new one starts. The nearest, {shell.short_path(result.nearest)}, "
@@ -83,9 +117,12 @@ def _resumed(
             f"{file} holds weights, but not the state of a run.\n"
             f"Start a new run from it: {shell.join(shell.override('weights', file))} in place of ckpt_path."
         )
-    requested, config = (finding.followed(each, state.started_in) for each in (state.requested, state.config))
-    changes = overrides_on_resume(job, requested, config)
-    refuse_fixed(changes, requested, file)
+    requested, config = (
+        without_credentials(finding.followed(each, state.started_in), remember=False)  # earlier versions stored them
+        for each in (state.requested, state.config)
+    )
+    changes = _overrides_on_resume(job, requested, config)
+    _refuse_fixed(changes, requested, file)
     again = {key: lookup(requested, key) for key in _RESOLVED_FOR_THE_MACHINE}
     if changes.keys() & LENGTH_KEYS:  # the steps that an earlier budget chose go with it
         again["trainer.max_steps"] = lookup(requested, "trainer.max_steps")
@@ -93,7 +130,7 @@ def _resumed(
     if job.settings.ckpt_path == "auto" and differences(job, requested):  # it is this command's run now
         chosen = job.settings.chosen
     now = {key: job.settings.plain[key] for key in ("ckpt_path", "runs_dir", "overwrite", "started_in")} | changes
-    now |= untrusted_code(job, updated(config, now), file)
+    now |= trust.replacements(updated(config, now), job.settings.plain, file)
     return Plan(
         settings=TrainSettings(updated(config, again | now | {"run_dir": run_dir and str(run_dir)})),
         requested=updated(requested, now | {"chosen": chosen}),
@@ -103,3 +140,74 @@ def _resumed(
         is_own=is_own,
         changes=changes,
     )
+
+
+def _overrides_on_resume(job: Job[TrainSettings], requested: Config, config: Config) -> Config:
+    """The keys to lay over a saved run's settings: `requested` as it was asked for, `config` as derived from that."""
+    if job.settings.ckpt_path == "auto":
+        asked = _asked_by_auto(job, requested)
+    else:
+        asked = {**job.overrides, **replaced_length(job.overrides)}
+        asked = _other_groups(job.settings.plain, job.overrides, requested) | asked
+    changes = {
+        key: value
+        for key, value in asked.items()
+        if value != lookup(requested, key) and kind_of(key) is not Kind.COMMAND
+        if not (is_identity(key) and value == lookup(config, key))
+    }
+    return {**_moved_with_root(requested, changes), **changes}
+
+
+def _refuse_fixed(changes: Config, requested: Config, checkpoint: Path) -> None:
+    fixed = [key for key in changes if kind_of(key) is Kind.FIXED]
+    # The user's own backbone may be named in another way. Its weights will show whether it is the same.
+    fixed = [key for key in fixed if not (isinstance(changes[key], dict) and isinstance(lookup(requested, key), dict))]
+    if fixed:
+        groups = [key for key in fixed if within(key, "choices")]  # these explain the other keys
+        listed = "".join(f"  {describe_change(key, requested, changes)}\n" for key in groups or fixed)
+        raise UserError(
+            f"these cannot change when a run goes on from {shell.short_path(checkpoint)}:\n{listed}"
+            f"Leave them out; or start a new run from its weights, with {_from_weights(checkpoint)}."
+        )
+
+
+def _asked_by_auto(job: Job[TrainSettings], requested: Config) -> Config:
+    """This command's placement, and the keys by which it differs from the run's own. Newer defaults are not applied."""
+    settings = flatten(job.settings.plain)
+    differing = {key: settings[key] for key, _, _ in differences(job, requested) if key in settings}
+    if "choices.experiment" in differing:
+        return {key: value for key, value in settings.items() if not within(key, "choices")}
+    placement = {key: settings.get(key) for key in (*settings, *CODE_KEYS) if kind_of(key) is Kind.PLACEMENT}
+    return placement | _other_groups(job.settings.plain, differing, requested) | differing
+
+
+def _other_groups(config: Config, given: Config, requested: Config) -> Config:
+    """The keys of each given group, unless the run has that option already (and then keeps its own overrides)."""
+    keys: Config = {}
+    for choice, option in given.items():
+        if within(choice, "choices") and option != lookup(requested, choice):
+            section = choice.removeprefix("choices.").replace("/", ".")
+            keys |= {
+                key: value
+                for key, value in flatten(config).items()
+                if within(key, section) and not (section == "data" and within(key, "data.augment"))
+            }
+    return keys
+
+
+def _moved_with_root(requested: Config, changes: Config) -> Config:
+    old, new = lookup(requested, "data.root"), changes.get("data.root")
+    if old is None or new is None:
+        return {}
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(item) for item in value]
+        return str(new / Path(value).relative_to(old)) if value and Path(value).is_relative_to(old) else value
+
+    paths = {key: lookup(requested, key) for key in DATA_PATH_KEYS}
+    return {key: moved(value) for key, value in paths.items() if moved(value) != value}
+
+
+def _from_weights(checkpoint: Path) -> str:
+    return f"{shell.join(shell.override('weights', checkpoint))} in place of ckpt_path and run_dir"

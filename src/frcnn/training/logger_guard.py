@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch.loggers.logger import DummyExperiment, Logger
 
 from frcnn import terminal
-from frcnn.addresses import masked
+from frcnn.config.secrets import redacted
 from frcnn.errors import UserError
 
 Call = Callable[[Any], Any]  # gets the real logger
@@ -151,7 +151,7 @@ class GuardedLogger:
 
     def _warn_of_failure(self, error: BaseException) -> None:
         cause = _first_cause(error)
-        self._warn(f"failed ({textwrap.shorten(masked(f'{type(cause).__name__}: {cause}'), 300)})")
+        self._warn(f"failed ({textwrap.shorten(redacted(f'{type(cause).__name__}: {cause}'), 300)})")
 
     def _warn(self, what: str) -> None:
         if self._warning.acquire(blocking=False):

@@ -23,6 +23,7 @@ from frcnn.addresses import masked
 from frcnn.config.code import entries, instantiate, is_code
 from frcnn.config.dotted import Config, within
 from frcnn.config.keys import flatten, is_identity
+from frcnn.config.secrets import revealed
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import Stopped, UserError, first_line, import_extra
 from frcnn.runs.moving_folder import MovingFolder
@@ -116,7 +117,7 @@ def _make_logger(name: str, options: Config, folder: MovingFolder, resumed_at: i
     if is_code(options):
         return instantiate(f"logger.{name}", options, Logger)  # type: ignore[type-abstract]
     try:
-        return _known_logger(name, options, folder, resumed_at)
+        return _known_logger(name, revealed(f"logger.{name}", options), folder, resumed_at)
     except Exception as error:  # the guard tells a mistake from an outage by the cause
         raise UserError(f"logger={name} cannot be set up: {first_line(error)}\nCheck logger.{name}.*.") from error
 

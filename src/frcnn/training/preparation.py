@@ -19,11 +19,10 @@ from frcnn.hardware.cluster import Cluster, Rendezvous, detect_cluster, idle_tas
 from frcnn.hardware.devices import check_own_device, checked_devices, devices_of
 from frcnn.hardware.launch import launch_ranks
 from frcnn.legacy.training import with_imports
-from frcnn.runs import changes, folder
+from frcnn.runs import folder, resuming
 from frcnn.runs.checkpoint import RunState
 from frcnn.runs.identity import as_requested, without_notes
 from frcnn.runs.plan import Plan
-from frcnn.runs.resuming import choose_run
 from frcnn.training.derive import with_derived
 from frcnn.training.exposure import with_exposure
 from frcnn.training.optim import check_arguments
@@ -50,7 +49,7 @@ def prepared_run(job: Job[TrainSettings], parts: Parts) -> Iterator[tuple[Plan, 
         transcript = held.enter_context(folder.Transcript())
         with nullcontext() if rendezvous is None else rendezvous.planning():
             _say_idle_tasks()
-            plan, dataset = choose_run(job), None
+            plan, dataset = resuming.choose_run(job), None
             _say_kept_settings(plan, job)
             found = folder.present(Path(plan.settings.run_dir) if plan.settings.run_dir else None)
             if plan.is_finished:
@@ -158,7 +157,7 @@ def _inputs(settings: TrainSettings, dataset: Dataset) -> Iterator[Path]:
 
 
 def _say_kept_settings(plan: Plan, job: Job[TrainSettings]) -> None:
-    if job.settings.ckpt_path == "auto" and (kept := changes.outdated_defaults(job, plan.requested)):
+    if job.settings.ckpt_path == "auto" and (kept := resuming.outdated_defaults(job, plan.requested)):
         terminal.say(
             f"The defaults have changed since this run began. It keeps its own: {' '.join(kept)}\n"
             "For a new run with today's, leave out ckpt_path."
@@ -172,7 +171,7 @@ def _announce(plan: Plan, saved: RunState, file: Path) -> None:
         terminal.say(f"Forking a new run from {shell.short_path(file)}, with its config.")
     for key in plan.changes:
         if not within(key, "choices"):
-            terminal.say(f"Changed: {changes.describe_change(key, saved.requested, plan.changes)}")
+            terminal.say(f"Changed: {resuming.describe_change(key, saved.requested, plan.changes)}")
     if (limit := plan.settings.trainer.max_time) is not None and "trainer.max_time" not in plan.changes:
         terminal.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null ends it.")
 
@@ -213,7 +212,7 @@ def _open_data(plan: Plan) -> Dataset:
     dataset = open_dataset(plan.settings.data.plain)
     if plan.saved and plan.resume_from:
         fingerprints = {split: catalog.fingerprint() for split, catalog in dataset.splits.items()}
-        changes.check_data(plan.saved, dataset.splits["train"].classes, fingerprints, plan.resume_from)
+        resuming.check_data(plan.saved, dataset.splits["train"].classes, fingerprints, plan.resume_from)
     return dataset
 
 

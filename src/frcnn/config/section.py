@@ -1,1 +1,0 @@
-from frcnn.config.settings import Kind, Section  # noqa: F401
