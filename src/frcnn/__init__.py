@@ -8,10 +8,10 @@ from frcnn.errors import RunError, UserError
 if TYPE_CHECKING:
     from frcnn.api import check, compare, evaluate, export, list_runs, review, train
     from frcnn.commands.review import Review
-    from frcnn.data.datamodule import DetectionDataModule
     from frcnn.datasets.annotations import Annotations
     from frcnn.inference.detector import Detector
     from frcnn.inference.prediction import Prediction
+    from frcnn.training.datamodule import DetectionDataModule
     from frcnn.training.module import DetectorModule
     from frcnn.training.summary import Run
 
@@ -39,7 +39,7 @@ _HOMES = {
     "Detector": "inference.detector",
     "Prediction": "inference.prediction",
     "Annotations": "datasets.annotations",
-    "DetectionDataModule": "data.datamodule",
+    "DetectionDataModule": "training.datamodule",
     "DetectorModule": "training.module",
     "Review": "commands.review",
     "Run": "training.summary",

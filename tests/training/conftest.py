@@ -6,6 +6,8 @@ import torch
 from frcnn.datasets.demo import write_shapes
 from tests.training.harness import Run
 
+SMALL_BACKBONE = "model.backbone=test_resnet"  # a run takes a third less time than with ResNet-18
+
 
 @pytest.fixture(scope="session")
 def seven_images(tmp_path_factory):
@@ -30,7 +32,20 @@ def new_run(seven_images, tmp_path, monkeypatch):
     """Makes runs of 2 epochs with 4 batches each."""
     monkeypatch.chdir(tmp_path)
     numbers = itertools.count()
-    return lambda *settings, data=seven_images: Run(tmp_path / f"run{next(numbers)}", data, *settings)
+
+    def new_run(*settings, data=seven_images):
+        has_model = any(setting.startswith(("model=", "model.backbone", "weights=")) for setting in settings)
+        return Run(tmp_path / f"run{next(numbers)}", data, *[SMALL_BACKBONE] * (not has_model), *settings)
+
+    return new_run
+
+
+@pytest.fixture(scope="session")
+def unbroken_outcome(seven_images, tmp_path_factory):
+    """That of `new_run("ema.decay=0.9")`."""
+    run = Run(tmp_path_factory.mktemp("unbroken") / "run", seven_images, SMALL_BACKBONE, "ema.decay=0.9")
+    run.start()
+    return run.outcome()
 
 
 @pytest.fixture

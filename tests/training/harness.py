@@ -1,5 +1,6 @@
 """Tiny real runs, in this process or in a new one, with ways to interfere at any of Lightning's hooks."""
 
+import functools
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
 from omegaconf import OmegaConf
@@ -21,6 +23,7 @@ from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import REPOSITORY, run_frcnn
 
 TINY = ("experiment=smoke", "trainer.accelerator=cpu")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 class Hooks(Callback):
@@ -61,9 +64,9 @@ class Run:
         for name in ("last", "best"):
             checkpoint = self.checkpoint(name)
             tensors = ("state_dict", "current_model_state", "validation", "global_step")
-            facts = ("history", "threshold", "class_thresholds", "cursor", "finished")
+            stored = ("history", "threshold", "class_thresholds", "cursor", "finished")
             outcome[name] = {key: checkpoint.get(key) for key in tensors}
-            outcome[name] |= {key: checkpoint["frcnn"][key] for key in facts}
+            outcome[name] |= {key: checkpoint["frcnn"][key] for key in stored}
             outcome[name]["moments"] = checkpoint["optimizer_states"][0]["state"]
         return outcome
 

@@ -9,7 +9,7 @@ import frcnn
 from frcnn.config.settings import Checkpointing
 from frcnn.evaluation.metrics import score
 from frcnn.runs.checkpoint import RunState
-from frcnn.training.best import Best
+from frcnn.training.validation import Best
 from tests.evaluation.cases import catalog_of, results_of, truth_as_results
 from tests.training.harness import stop_after
 

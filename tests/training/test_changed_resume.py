@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import __version__ as lightning_version
 
 from frcnn.runs.checkpoint import write_checkpoint
-from tests.training.harness import differences, recording, stop_after, train
+from tests.training.harness import differences, recording, slow, stop_after, train
 
 EVERY_IMAGE_TWICE = [(epoch, index) for epoch in range(2) for index in range(7)]
 
@@ -22,7 +22,7 @@ def noting_groups(groups):
 
 
 @pytest.mark.parametrize(
-    "change", ["data.batch_size=3", "data.batch_size=16", "seed=5", "trainer.accumulate_grad_batches=3"]
+    "change", ["data.batch_size=3", *map(slow, ("data.batch_size=16", "seed=5", "trainer.accumulate_grad_batches=3"))]
 )
 def test_no_image_is_repeated_or_skipped(new_run, change):
     run, keys = new_run(), []
@@ -42,7 +42,7 @@ def test_optimiser_settings_come_from_the_config(new_run):
     }
 
 
-@pytest.mark.parametrize(("first", "then"), [("max_epochs=1", "max_epochs=2"), ("max_steps=3", "max_steps=8")])
+@pytest.mark.parametrize(("first", "then"), [("max_epochs=1", "max_epochs=2"), slow("max_steps=3", "max_steps=8")])
 def test_extension_follows_the_longer_schedule(new_run, first, then):
     long, run, expected, groups, keys = new_run(f"trainer.{then}"), new_run(f"trainer.{first}"), {}, {}, []
     long.start(**noting_groups(expected))
@@ -53,22 +53,21 @@ def test_extension_follows_the_longer_schedule(new_run, first, then):
     assert run.checkpoint()["frcnn"]["finished"]
 
 
-def test_ema_can_be_turned_on_and_off(new_run):
-    plain, run = new_run("ema.decay=null"), new_run("ema.decay=null")
-    plain.start()
+def test_ema_can_be_turned_on_and_off(new_run, unbroken_outcome):
+    run = new_run("ema.decay=null")
     run.start(**stop_after(2))
     run.resume("ema.decay=0.9", **stop_after(5))
     assert differences(run.checkpoint()["state_dict"], run.checkpoint()["current_model_state"])
     run.resume("ema.decay=null")
-    assert differences(run.checkpoint()["state_dict"], plain.checkpoint()["state_dict"]) == []
+    assert differences(run.checkpoint()["state_dict"], unbroken_outcome["last"]["current_model_state"]) == []
 
 
-@pytest.mark.parametrize("optim", ["sgd", "adamw"])
+@pytest.mark.parametrize("optim", ["sgd", slow("adamw")])
 def test_report_b_gpu_checkpoint_from_the_third_epoch_resumes_on_a_cpu(new_run, monkeypatch, optim):
-    settings = (f"optim={optim}", "trainer.max_epochs=3")
+    settings = (f"optim={optim}", "trainer.max_epochs=3", "data.batch_size=4")
     unbroken, run = new_run(*settings), new_run(*settings)
     unbroken.start()
-    run.start(**stop_after(9))
+    run.start(**stop_after(5))
 
     # As a GPU in float16 leaves it: tagged with its device, with a loss scaler, an unfused optimiser, another layout.
     checkpoint = run.checkpoint() | {"MixedPrecision": torch.amp.GradScaler("cpu").state_dict()}
@@ -86,7 +85,7 @@ def test_report_b_gpu_checkpoint_from_the_third_epoch_resumes_on_a_cpu(new_run, 
         with pytest.raises(RuntimeError, match="CUDA"):
             torch.load(run.file(), weights_only=True)
 
-    assert "Resuming at epoch 3, step 9" in run.resume("trainer.accelerator=cpu", "trainer.precision=32-true")
+    assert "Resuming at epoch 3, step 5" in run.resume("trainer.accelerator=cpu", "trainer.precision=32-true")
     assert differences(run.outcome(), unbroken.outcome()) == []
 
 
@@ -95,7 +94,7 @@ def test_checkpoint_put_together_by_hand(new_run, tmp_path):
     source.start(**stop_after(1))
     whole, name = source.checkpoint(), "rpn.head.cls_logits.weight"
     momentum = torch.rand_like(whole["state_dict"][f"model.{name}"])
-    facts = {key: whole["frcnn"][key] for key in ("format_version", "config", "requested", "classes", "class_ids")}
+    stored = {key: whole["frcnn"][key] for key in ("format_version", "config", "requested", "classes", "class_ids")}
     made = {
         "pytorch-lightning_version": lightning_version,
         "global_step": 1000,
@@ -103,7 +102,7 @@ def test_checkpoint_put_together_by_hand(new_run, tmp_path):
         "optimizer_states": [
             {"state": {0: {"momentum_buffer": momentum}}, "param_groups": [{"params": [0], "param_names": [name]}]}
         ],
-        "frcnn": facts | {"cursor": {"epoch": 2, "images": 0}},
+        "frcnn": stored | {"cursor": {"epoch": 2, "images": 0}},
     }
     write_checkpoint(made, tmp_path / "made.ckpt")
 

@@ -72,7 +72,7 @@ def test_kill_after_every_change_to_the_folder(new_run, settings, stride, monkey
 
 
 def test_time_limit_always_makes_progress(new_run):
-    unbroken, run = new_run(), new_run()
+    unbroken, run = (new_run("data.batch_size=4", "trainer.max_steps=3") for _ in range(2))
     unbroken.start()
     output = run.start("trainer.max_time=00:00:00:00", whole=True)
     assert "Stopped by trainer.max_time at epoch 1, step 1" in output
@@ -81,7 +81,7 @@ def test_time_limit_always_makes_progress(new_run):
     while not run.checkpoint()["frcnn"]["finished"] and len(steps) < 20:
         steps.append(run.checkpoint()["global_step"])
         run.resume()
-    assert steps == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert steps == [1, 2, 3]
     assert differences(run.outcome(), unbroken.outcome()) == []
 
 

@@ -12,7 +12,7 @@ from tensorboard.plugins.hparams import metadata as hparams_metadata
 
 from frcnn import terminal
 from frcnn.data.samples import TrainSamples
-from tests.training.harness import Run, differences, recording
+from tests.training.harness import Run, differences, recording, slow
 
 
 def test_report_a_training_without_a_gpu_gets_through_the_backward_pass(new_run):
@@ -73,10 +73,10 @@ def test_tensorboard_has_curves_pictures_and_settings(trained_run, shapes):
     ("settings", "validated_steps", "images"),
     [
         (["trainer.max_steps=5"], [4, 5], 9),
-        (["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2"], [8, 12], 21),
-        (["trainer.accumulate_grad_batches=3"], [2, 4], 14),
+        slow(["trainer.max_epochs=3", "trainer.check_val_every_n_epoch=2"], [8, 12], 21),
+        slow(["trainer.accumulate_grad_batches=3"], [2, 4], 14),
         (["trainer.limit_train_batches=0.5"], [2, 4], 8),
-        (["trainer.val_check_interval=3"], [3, 7, 8], 14),
+        slow(["trainer.val_check_interval=3"], [3, 7, 8], 14),
     ],
 )
 def test_length_and_validation_schedule(new_run, settings, validated_steps, images):
@@ -87,7 +87,7 @@ def test_length_and_validation_schedule(new_run, settings, validated_steps, imag
 
 
 def test_without_validation_there_is_no_best_and_no_score(new_run):
-    run = new_run("trainer.limit_val_batches=0")
+    run = new_run("trainer.limit_val_batches=0", "trainer.max_steps=1")
     run.start(whole=True)
     assert run.checkpoint()["frcnn"]["finished"]
     assert not run.file("best").exists()
@@ -113,9 +113,10 @@ def test_validation_loss_and_ema_leave_training_untouched(new_run):
         new_run("validation.loss=true", "checkpoint.monitor=val_loss", "checkpoint.prefer_last=false"),
     )
     averaged = new_run("ema.decay=0.9")
-    plain.start()
-    run.start("ema.decay=null")
-    averaged.start()
+    short = "trainer.limit_train_batches=1"
+    plain.start(short)
+    run.start(short, "ema.decay=null")
+    averaged.start(short)
     assert differences(run.checkpoint()["state_dict"], plain.checkpoint()["state_dict"]) == []
     assert differences(averaged.checkpoint()["current_model_state"], plain.checkpoint()["state_dict"]) == []
     lowest = min(run.checkpoint()["frcnn"]["history"], key=lambda entry: entry["val_loss"])

@@ -1,6 +1,5 @@
 """The user's callbacks, transforms, labels, backbone and module, and what a checkpoint may say about them."""
 
-import functools
 import shlex
 import shutil
 import sys
@@ -20,11 +19,10 @@ from frcnn.data.own_transforms import transformed
 from frcnn.model.structures import Target
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 from tests.training import own_parts
-from tests.training.harness import Hooks, as_keys, differences, interrupt_after, stop_after, train, weights_of
+from tests.training.harness import Hooks, as_keys, differences, interrupt_after, slow, stop_after, train, weights_of
 
 OWN = own_parts.__name__
 SHORT = {"trainer.max_steps": 3, "trainer.limit_val_batches": 1}
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

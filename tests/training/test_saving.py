@@ -10,7 +10,7 @@ import torch
 
 from frcnn.evaluation.metrics import score
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
-from tests.training.harness import differences, stop_after, train
+from tests.training.harness import differences, slow, stop_after, train
 
 
 def scoring(monkeypatch, *figures):
@@ -41,8 +41,8 @@ def test_early_stopping_counts_across_a_resume(new_run, monkeypatch):
     ("setting", "expected"),
     [
         ("checkpoint.every_n_steps=3", [None, None, None, 3, 4, 4, 6, 6]),
-        ("checkpoint.every_minutes=1e-9", [None, 1, 2, 3, 4, 5, 6, 7]),
-        ("trainer.limit_val_batches=0", [None, None, None, None, 4, 4, 4, 4]),
+        slow("checkpoint.every_minutes=1e-9", [None, 1, 2, 3, 4, 5, 6, 7]),
+        slow("trainer.limit_val_batches=0", [None, None, None, None, 4, 4, 4, 4]),
     ],
 )
 def test_when_last_is_written(new_run, setting, expected):
@@ -56,27 +56,26 @@ def test_when_last_is_written(new_run, setting, expected):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_signal_saves_and_gives_the_handlers_back(new_run, number):
     run, before = new_run(), signal.getsignal(number)
-    output = run.start(**stop_after(2, number))
+    output = run.start(**stop_after(1, number))
     assert f"Stopped by {number.name}" in output
     assert "frcnn train ckpt_path=last run_dir=" in output
-    assert run.checkpoint()["global_step"] == 2
+    assert run.checkpoint()["global_step"] == 1
     assert signal.getsignal(number) == before
 
 
-def test_damaged_last_falls_back_and_is_replaced(new_run):
-    unbroken, run, found = new_run("ema.decay=0.9"), new_run("ema.decay=0.9"), []
-    unbroken.start()
+def test_damaged_last_falls_back_and_is_replaced(new_run, unbroken_outcome):
+    run, found = new_run("ema.decay=0.9"), []
     run.start(**stop_after(6))
     os.truncate(run.file(), 1000)
     output = run.resume(on_train_batch_start=lambda *_: found.append(run.checkpoint()["global_step"]))
     assert "damaged" in output
     assert found[0] == 4
-    assert differences(run.outcome(), unbroken.outcome()) == []
+    assert differences(run.outcome(), unbroken_outcome) == []
 
 
 def test_full_disk_leaves_the_older_files(new_run, monkeypatch):
     run = new_run()
-    run.start(**stop_after(5))
+    run.start(**stop_after(3))
     before = {file.name: file.read_bytes() for file in run.file().parent.iterdir()}
 
     def full(_descriptor):
@@ -139,9 +138,8 @@ def test_a_divergence_before_any_save_keeps_the_log(new_run):
 
 
 @pytest.mark.parametrize("way", [pytest.param("last", marks=pytest.mark.slow), "auto"])
-def test_a_run_that_could_save_only_its_best_goes_on_from_that(new_run, monkeypatch, way):
-    unbroken, run = new_run(), new_run()
-    unbroken.start()
+def test_a_run_that_could_save_only_its_best_goes_on_from_that(new_run, unbroken_outcome, monkeypatch, way):
+    run = new_run("ema.decay=0.9")
 
     def fill_disk_after_best(checkpoint, file, **options):
         if file.name != "best.ckpt":
@@ -152,7 +150,7 @@ def test_a_run_that_could_save_only_its_best_goes_on_from_that(new_run, monkeypa
         patch.setattr("frcnn.training.callbacks.checkpoint.write_checkpoint", fill_disk_after_best)
         run.start(status=1)
     assert "falling back to best.ckpt" in run.start(f"ckpt_path={way}")
-    assert differences(run.outcome(), unbroken.outcome()) == []
+    assert differences(run.outcome(), unbroken_outcome) == []
 
 
 def at_step(step, action):

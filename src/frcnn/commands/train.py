@@ -59,11 +59,12 @@ def run(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
 
 def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous: "Rendezvous | None") -> None:
     """Returns when the run has finished or trainer.max_time has paused it. After a signal it raises Interrupted."""
-    from frcnn.data.datamodule import DetectionDataModule
     from frcnn.runs.checkpoint import RunState
     from frcnn.training import trainer as training
     from frcnn.training.callbacks.stopping import StopRequests
-    from frcnn.training.module import DetectorModule, new_model
+    from frcnn.training.datamodule import DetectionDataModule
+    from frcnn.training.module import DetectorModule
+    from frcnn.training.weights import new_model
 
     settings = training.expand_fast_dev_run(plan.settings)
     with training.training_process(settings) as folder:

@@ -20,7 +20,6 @@ from frcnn.config.composing import compose_job, merged
 from frcnn.config.dotted import Config, updated, within
 from frcnn.config.keys import LENGTH_KEYS
 from frcnn.config.settings import TrainSettings
-from frcnn.data.datamodule import DetectionDataModule, Inputs
 from frcnn.data.loader import Batch
 from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.datasets.catalog import Catalog
@@ -28,7 +27,7 @@ from frcnn.datasets.provenance import packed
 from frcnn.errors import UserError
 from frcnn.files import user_cache
 from frcnn.hardware import ranks
-from frcnn.inference.building import build_model, build_resize, copied
+from frcnn.inference.building import build_resize, copied
 from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import own_backbone
@@ -40,6 +39,7 @@ from frcnn.model.structures import Detections, Piece
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
 from frcnn.runs.identity import as_requested, normalised, without_notes
 from frcnn.training import resume
+from frcnn.training.datamodule import DetectionDataModule, Inputs
 from frcnn.training.derive import with_derived
 from frcnn.training.ema import new_average, update_average
 from frcnn.training.loggers import log_settings
@@ -53,7 +53,7 @@ from frcnn.training.optim import (
 )
 from frcnn.training.schedule import RunLength
 from frcnn.training.validation import Scores, Validated, score_pass, validations_since_gain
-from frcnn.training.weights import load_detector_weights
+from frcnn.training.weights import new_model
 
 _MODULE_KEYS = ("experiment", "model", "optim", "seed", "weights", "ema", "cache", "validation")
 _PART_OF_THE_MODEL = ("pixel_range", "tile")  # the keys of `data` that say how it sees an image
@@ -68,23 +68,6 @@ class Step(NamedTuple):
     rank_weights: list[float]
     rate: float
     losses: dict[str, float]
-
-
-def new_model(
-    settings: TrainSettings, classes: tuple[str, ...], backbone: nn.Module | None, *, load_weights: bool
-) -> FasterRCNN:
-    """Without `load_weights` nothing is read or downloaded: the weights are to come from a checkpoint."""
-    weights = settings.weights if load_weights else None
-    model = build_model(
-        settings.model,
-        len(classes),
-        load_pretrained=load_weights and not weights,
-        backbone=backbone,
-        seed=settings.seed,
-    )
-    if weights:
-        load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
-    return model
 
 
 class DetectorModule(LightningModule):
@@ -417,7 +400,7 @@ class DetectorModule(LightningModule):
         self._score("test", self.data.within_limit(self.data.test, self.trainer.limit_test_batches))
 
     def predict_step(self, batch: Any, batch_idx: int = 0) -> list[Prediction]:
-        """A batch is a list of pictures, in any form that a Detector takes."""
+        """A batch is a list of images, in any form that a Detector takes."""
         with torch.autocast(self.device.type, enabled=False):
             return self.detector()(list(batch))
 
@@ -546,7 +529,7 @@ class _GivenKeys:
         if resumes and saved.optim.name != ours.optim.name:
             raise UserError(
                 f"the checkpoint's optimiser is {saved.optim.name}, not {ours.optim.name}.\n"
-                f"Make the module with optim='{saved.optim.name}'; or start anew from its weights, with weights=CHECKPOINT."
+                f"Make the module with optim='{saved.optim.name}'; or start anew, with weights=CHECKPOINT."
             )
 
 

@@ -23,8 +23,8 @@ from frcnn.runs.description import about
 from frcnn.runs.finding import last_of
 from frcnn.runs.plan import Plan, resume_command
 from frcnn.terminal import plural
-from frcnn.training.best import Best
 from frcnn.training.exposure import exposed_images
+from frcnn.training.validation import Best
 
 _NEAR_ZERO = 0.05  # of AP50
 _FEW_STEPS, _FEW_OBJECTS = 100, 50  # to learn from

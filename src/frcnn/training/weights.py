@@ -1,4 +1,4 @@
-"""Starting from a trained detector: one of our checkpoints, a torchvision state dict, or torchvision's COCO weights."""
+"""A run's first weights: new ones, or those of a checkpoint, a torchvision state dict, or torchvision's COCO models."""
 
 import re
 import socket
@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models import detection
 
+from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
+from frcnn.inference.building import build_model
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
@@ -26,6 +28,23 @@ _PREDICTOR = "roi_heads.box_predictor."
 _DOWNLOAD_SECONDS = 10
 
 Weights = dict[str, Tensor]
+
+
+def new_model(
+    settings: TrainSettings, classes: tuple[str, ...], backbone: nn.Module | None, *, load_weights: bool
+) -> FasterRCNN:
+    """Without `load_weights` nothing is read or downloaded: the weights are to come from a checkpoint."""
+    weights = settings.weights if load_weights else None
+    model = build_model(
+        settings.model,
+        len(classes),
+        load_pretrained=load_weights and not weights,
+        backbone=backbone,
+        seed=settings.seed,
+    )
+    if weights:
+        load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
+    return model
 
 
 def load_detector_weights(model: FasterRCNN, source: str, *, preset: str, classes: Sequence[str]) -> None:

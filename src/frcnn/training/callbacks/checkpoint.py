@@ -21,10 +21,10 @@ from frcnn.hardware import ranks
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, read_checkpoint, write_checkpoint
 from frcnn.runs.folder import IN_TRAINING
 from frcnn.runs.moving_folder import MovingFolder
-from frcnn.training.best import Best, read_best
 from frcnn.training.callbacks.stopping import StopRequests
 from frcnn.training.module import DetectorModule
 from frcnn.training.summary import write_final_files
+from frcnn.training.validation import Best, read_best
 
 _OUR_ENTRIES = ("state_dict", "current_model_state", "optimizer_states", "loops", "frcnn", "callbacks")
 

@@ -30,7 +30,7 @@ from frcnn.datasets.depth import PixelRange
 from frcnn.errors import UserError
 from frcnn.hardware.ranks import RankFlags
 from frcnn.hardware.resources import loader_workers
-from frcnn.runs.checkpoint import read_checkpoint
+from frcnn.runs.checkpoint import RunState, read_checkpoint
 
 _BATCHES_PER_WORKER = 3  # two read ahead, one in use
 _CACHE_BYTES = 2**28  # of decoded images, where no worker decodes them beside the training
@@ -82,7 +82,7 @@ class DetectionDataModule(LightningDataModule):
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: str | os.PathLike[str], **keys: Any) -> Self:  # type: ignore[override]
         """The data that a checkpoint was trained on; `keys` go to the constructor. No code that it names is run."""
-        saved = dict(read_checkpoint(Path(checkpoint_path).expanduser())["frcnn"]["config"].get("data", {}))
+        saved = dict(RunState.of(read_checkpoint(Path(checkpoint_path).expanduser())).config.get("data", {}))
         if (transforms := saved.pop("transforms", None)) and "transforms" not in keys:
             raise UserError(
                 f"{checkpoint_path} was trained with transforms that a checkpoint cannot bring: {transforms}.\n"
@@ -230,9 +230,9 @@ class DetectionDataModule(LightningDataModule):
             free = shutil.disk_usage("/dev/shm").free
             resize, sizes = self.inputs.resize, np.unique(self.train.sizes, axis=0).tolist()
             image_bytes = 3 * max(height * width for height, width in (resize.size_for(*size) for size in sizes))
-            if self.inputs.with_pieces:  # each image comes with its plain pictures
+            if self.inputs.with_pieces:  # each sample comes with its plain images
                 image_bytes *= 5 if self.settings.augment.mosaic else 2
-            if self.inputs.tile is not None and self.val is not None:  # validation hands over whole pictures
+            if self.inputs.tile is not None and self.val is not None:  # validation hands over whole images
                 image_bytes += 3 * int(self.val.sizes.prod(1).max()) // pools
             per_worker = pools * _BATCHES_PER_WORKER * self.batches.batch_size * image_bytes
             if self.workers * per_worker > free:
