@@ -44,7 +44,7 @@ def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli
             raise SystemExit(128 + signal.SIGTERM)
 
     with monkeypatch.context() as patch:
-        patch.setattr("frcnn.commands.train.fit", interrupt_the_second_job)
+        patch.setattr("frcnn.commands.train.train", interrupt_the_second_job)
         status, output = frcnn_cli(*sweep)
     assert status == 143
     assert [row["state"] for row in table(output)] == ["finished", "stopped"]

@@ -131,7 +131,7 @@ def test_the_launcher_touches_no_gpu_and_a_rank_only_its_own(machine, monkeypatc
             work(rank)
 
     monkeypatch.setattr(preparation, "launch_ranks", launch_ranks)
-    monkeypatch.setattr("frcnn.commands.train.fit", lambda *_: None)
+    monkeypatch.setattr("frcnn.commands.train.train", lambda *_: None)
     status, output = frcnn_cli("train", "experiment=smoke", f"data.root={shapes}", "trainer.devices=[1,3]")
     assert status == 0, output
     assert (*seen, touched) == ([], [1], [1, 3])

@@ -51,7 +51,7 @@ def change_defaults(tmp_path_factory, monkeypatch):
 def plan_of(frcnn_cli, monkeypatch):
     def plan_of(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("frcnn.commands.train.fit", lambda plan, *_: sys.exit(plan))
+            patch.setattr("frcnn.commands.train.train", lambda plan, *_: sys.exit(plan))
             plan, output = frcnn_cli(*arguments)
         assert isinstance(plan, Plan), output
         return plan

@@ -12,7 +12,7 @@ def plan_of(frcnn_cli, monkeypatch):
 
     def plan_of(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("frcnn.commands.train.fit", stop)
+            patch.setattr("frcnn.commands.train.train", stop)
             plan, output = frcnn_cli("train", *arguments)
         assert isinstance(plan, Plan), output
         return plan, output

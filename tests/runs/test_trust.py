@@ -61,9 +61,7 @@ def test_predict_does_not_make_a_strangers_backbone(frcnn_cli, run_with, shapes)
         ("cache.dir", "/elsewhere", None),
     ],
 )
-def test_a_strangers_extras_are_left_out_until_pasted(
-    plan_of, run_with, key, value, usual, monkeypatch
-):
+def test_a_strangers_extras_are_left_out_until_pasted(plan_of, run_with, key, value, usual, monkeypatch):
     monkeypatch.setattr("frcnn.training.parts.Parts.completed", lambda parts, settings: parts)
     run_with({key: value}, by="a stranger")
     plan, output = plan_of(*RESUME)

@@ -17,7 +17,7 @@ class Small(nn.Module):
         self.coarse = nn.Conv2d(width, 2 * width, 3, stride=2, padding=1)
 
     def forward(self, images):
-        fine = self.fine(images)
+        fine = nn.functional.dropout(self.fine(images), 0.1, self.training)  # from the global generator
         return {"fine": fine, "coarse": self.coarse(fine)}
 
 

@@ -244,8 +244,26 @@ def test_boxes_follow_their_pixels_through_a_transform(transform):
     assert target.boxes[0].tolist() == pytest.approx(bright, abs=1)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [v2.RandomAffine(30), v2.RandomPerspective(p=1), v2.RandomPhotometricDistort(p=1), v2.GaussianNoise()],
+    ids=lambda transform: type(transform).__name__,
+)
+def test_a_transform_does_not_depend_on_the_global_generator(transform):
+    def disturb(image, objects):  # as another thread would
+        torch.seed()
+        return image, objects
+
+    image = torch.arange(3 * 20 * 30).reshape(3, 20, 30).byte()
+    target = Target(torch.tensor([[3.0, 2, 16, 14]]), torch.tensor([0]), torch.zeros(0, 4))
+    steps = [disturb, v2.ToDtype(torch.float32, scale=True), transform]
+    first, again, other = (transformed(image, target, steps, seed=seed, file=Path("a.jpg"))[0] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
 @pytest.mark.slow
-def test_transformed_pictures_stay_out_of_the_feature_store(tiny, tiny_vit):
+def test_transformed_images_stay_out_of_the_feature_store(tiny, tiny_vit):
     vit = as_keys(tiny_vit) | {"cache.dir": "store"}
     stored = []
     note = Hooks({"on_validation_start": lambda trainer: stored.append(trainer.lightning_module.store.computed)})

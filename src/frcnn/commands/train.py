@@ -53,12 +53,12 @@ def run(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
         if dataset is None:
             return close_finished(plan, parts.backbone)
         with MovingFolder(plan.run_dir) as folder:
-            run_on_each_rank(functools.partial(fit, plan, dataset, parts), plan)
+            run_on_each_rank(functools.partial(train, plan, dataset, parts), plan)
             return close_run(folder.path, dataset, parts.backbone, suggest=job.swept is None)
 
 
-def fit(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous: "Rendezvous | None") -> None:
-    """Returns when the run has finished or trainer.max_time has paused it. After a signal it raises Interrupted."""
+def train(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvous: "Rendezvous | None") -> None:
+    """One rank's training, until the run has finished or is paused. After a signal it raises Interrupted."""
     from frcnn.runs.checkpoint import RunState
     from frcnn.training import trainer as training
     from frcnn.training.callbacks.stopping import StopRequests

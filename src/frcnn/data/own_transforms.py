@@ -15,6 +15,7 @@ from torchvision.transforms.v2 import functional as F
 from frcnn.config.code import described, entries, instantiate
 from frcnn.config.dotted import Config
 from frcnn.errors import UserError, first_line
+from frcnn.model.assembly import SeededDraws
 from frcnn.model.structures import Target
 
 Transform = Callable[[Any, dict[str, Any]], tuple[Any, dict[str, Any]]]
@@ -84,8 +85,8 @@ def _seeded(seed: int) -> Iterator[None]:
     """All three global generators that a transform may draw from."""
     of_python, of_numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with torch.random.fork_rng(devices=[]), SeededDraws(seed):
+            torch.default_generator.manual_seed(seed + 1)  # for the rarer draws that SeededDraws leaves to it
             random.seed(seed)
             np.random.seed(seed)
             yield

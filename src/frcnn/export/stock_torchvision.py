@@ -15,7 +15,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from frcnn.errors import UserError
 from frcnn.export.agreement import CLASS_BIAS, Model, check_export, stock_pipeline
 from frcnn.inference.card import Card
-from frcnn.model.assembly import SeededInit
+from frcnn.model.assembly import SeededDraws
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.structures import Detections
 from frcnn.runs.checkpoint import Checkpoint, RunState
@@ -37,7 +37,7 @@ def checked_state_dict(checkpoint: Checkpoint, file: Path, backbone: nn.Module |
     settings = RunState.of(checkpoint).config["model"]
     weights: Any = OrderedDict(_state_dict(pipeline.model))
     weights._metadata = {_mark(weights): {}}  # the one place in a state dict that strict loading passes over
-    with SeededInit(0):
+    with SeededDraws(0):
         stock = StockModel(pipeline.model, settings, weights)
     # torchvision resizes without antialiasing, so the two are compared at sizes that neither changes.
     short = min(settings["min_size"], settings["max_size"])

@@ -12,7 +12,7 @@ from frcnn.config.settings import RunsModel
 from frcnn.hardware.devices import pick_device
 from frcnn.inference.detector import Detector
 from frcnn.inference.onnx_model import is_onnx
-from frcnn.model.assembly import SeededInit
+from frcnn.model.assembly import SeededDraws
 from frcnn.model.tensor_file import peek
 from frcnn.ops.machine import keep_freed_memory, usable_cores
 from frcnn.runs.trust import check_backbone
@@ -36,13 +36,13 @@ def load_detector(file: Path, settings: RunsModel, backbone: nn.Module | None = 
 def backbone_of(checkpoint: Path, given: Config | None) -> nn.Module | None:
     """The one that the command names, or else the one that this user named for its run."""
     if given is not None:
-        with SeededInit(0):
+        with SeededDraws(0):
             return instantiate("backbone", given, nn.Module)
     saved = lookup(peek(checkpoint), "frcnn.config.model.backbone")
     if not (is_code(saved) and TARGET in saved):
         return None
     check_backbone(checkpoint, saved)
-    with SeededInit(0):
+    with SeededDraws(0):
         return own_backbone(saved)
 
 

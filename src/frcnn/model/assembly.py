@@ -25,18 +25,24 @@ from frcnn.terminal import plural
 Settings = Mapping[str, Any]
 
 
-class SeededInit(TorchFunctionMode):
-    """Layers draw their first weights from the global generator, which threads share. In here they get their own."""
+class SeededDraws(TorchFunctionMode):
+    """Layers and transforms draw from the global generator, which threads share. In here they get their own."""
 
-    _DRAWING = frozenset({"uniform_", "normal_", "kaiming_uniform_", "rand", "randn"})
+    _DRAWING = frozenset(
+        {"uniform_", "normal_", "kaiming_uniform_", "rand", "randn", "randint", "randperm", "multinomial", "bernoulli"}
+    )
 
     def __init__(self, seed: int) -> None:
         super().__init__()
         self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = {"generator": self._generator} if getattr(func, "__name__", None) in self._DRAWING else {}
-        return func(*args, **(kwargs or {}) | own)
+        name, kwargs = getattr(func, "__name__", None), kwargs or {}
+        if name == "randn_like" and "generator" not in kwargs:  # it takes no generator in older versions of PyTorch
+            return torch.empty_like(*args, **kwargs).normal_(generator=self._generator)
+        if name in self._DRAWING and kwargs.get("generator") is None:
+            kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)
 
 
 def assemble(
@@ -44,7 +50,7 @@ def assemble(
 ) -> FasterRCNN:
     """`backbone` is the user's own network, which `settings` can only describe. `seed` draws the random weights."""
     _check_levels(settings)
-    with SeededInit(seed):
+    with SeededDraws(seed):
         return _detector(settings, num_classes, backbone, load_pretrained=load_pretrained)
 
 
