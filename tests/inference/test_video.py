@@ -98,6 +98,14 @@ def test_a_long_video_that_lacks_only_its_last_seconds_is_an_error(tmp_path, nam
         read(tmp_path / name)
 
 
+def test_a_wmv_file_that_was_cut_short_is_named(tmp_path, capsys):
+    write_video(tmp_path / "a.wmv", range(200), codec="wmv2")
+    content = (tmp_path / "a.wmv").read_bytes()
+    (tmp_path / "a.wmv").write_bytes(content[: len(content) // 2])
+    assert len(read(tmp_path / "a.wmv")) < 200
+    assert "a.wmv may be incomplete" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "matrix", [each for x in (1, -1) for y in (1, -1) for each in [(x, 0, 0, y), (0, x, y, 0)]], ids=str
 )

@@ -58,5 +58,5 @@ class OnnxModel:
         return Detections(boxes, scores, labels, torch.zeros(len(boxes), 0))
 
     def batch(self, images: Sequence[Tensor]) -> list[Detections]:
-        """The graph takes one picture at a time."""
+        """The graph takes one image at a time."""
         return [self(image) for image in images]

@@ -1,4 +1,4 @@
-"""A checkpoint's model with its resize: from a picture of any size to detections in that picture's pixels."""
+"""A checkpoint's model with its resize: from an image of any size to detections in that image's pixels."""
 
 import math
 from collections import defaultdict
@@ -43,7 +43,7 @@ class Pipeline(nn.Module):
         return self.batch([image])[0]
 
     def batch(self, images: Sequence[Tensor]) -> list[Detections]:
-        """Only pictures of one size after resizing share a pass, since padding would change what is found."""
+        """Only images of one size after resizing share a pass, since padding would change what is found."""
         device, resized = next(self.parameters()).device, [self.resize(image) for image in images]
         found: dict[int, Detections] = {}
         for rows in _by_size(resized):

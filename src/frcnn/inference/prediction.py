@@ -90,9 +90,9 @@ class Prediction:
         moved: dict[str, Any] = {name: tensor.to(device, **options) for name, tensor in self._tensors().items()}
         return replace(self, **moved)
 
-    def draw(self, picture: ImageLike | None = None) -> Image.Image:
+    def draw(self, image: ImageLike | None = None) -> Image.Image:
         """The image that was searched, or this one, with the boxes on it."""
-        pixels = self._pixels() if picture is None else to_pixels(picture)
+        pixels = self._pixels() if image is None else to_pixels(image)
         if pixels is None:
             raise UserError(
                 "this prediction has no image: only the newest ones keep theirs.\nGive it, as in found.draw(image)."

@@ -43,7 +43,7 @@ def detect_in_tiles(
         return whole
     rows, columns = _spans(height, tile, overlap), _spans(width, tile, overlap)
     views = []
-    with Bar(f"In a picture of {width}×{height}:", total=len(rows) * len(columns), unit="tiles", inner=True) as bar:
+    with Bar(f"In an image of {width}×{height}:", total=len(rows) * len(columns), unit="tiles", inner=True) as bar:
         for row, column in itertools.product(rows, columns):
             if len((view := _look_at_tile(detect, image, row, column, margin=_EDGE_MARGIN * tile)).cut):
                 views.append(view)

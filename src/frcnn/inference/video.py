@@ -196,8 +196,10 @@ class VideoReader:
         lost = round((announced - reached) * self.rate)
         if lost > 2 and announced - reached > min(0.1 * announced, 1):
             raise VideoError(f"Cannot read all of {self.name}: {ending}, about {lost:,} frames early.")
-        if lost > 1:
-            terminal.warn(f"{self.name} may lack its last {lost} frames: {ending}.")
+        if lost > (self._format != "avi"):  # AVI counts its frames; the others may round up by one
+            terminal.warn(f"{self.name} may lack {terminal.plural(lost, 'frame')}: {ending}.")
+        elif self._format == "asf" and not self._stream.duration:  # FFmpeg drops it if the file's size is not as stated
+            terminal.warn(f"{self.name} may be incomplete: its header gives no length that fits it.")
 
     def _announced_seconds(self) -> float:
         if self._stream.frames:  # the container has an index

@@ -80,25 +80,23 @@ def test_the_graphs_resize_gives_the_same_pixels(size):
     assert torch.equal(onnx_graph.TraceableResize(resize)(image), resize(image))
 
 
+@slow
 @pytest.mark.parametrize(
     "model",
     [
         ["resnet50_c4", "model.backbone=resnet18"],
-        pytest.param(
-            [
-                "resnet18_lite",
-                "model.strides=[8,16]",
-                "model.anchor_sizes=[[8],[16],[32]]",
-                "model.anchor_ratios=[0.5,1,2]",
-                "model.test_flip=false",
-            ],
-            marks=slow,
-        ),
-        pytest.param(["resnet18_fpn", "model.score_floor=0.9"], marks=slow),  # sees nothing until the logit is shifted
-        pytest.param(["resnet50_fpn_v2"], marks=slow),
-        pytest.param(["mobilenet_v3_fpn"], marks=slow),
-        pytest.param(["resnet50_c4", "model.roi.pooling=pool", "model.roi.class_agnostic=true"], marks=slow),
-        pytest.param(["resnet18_fpn", "model.backbone=efficientnet_b0"], marks=slow),
+        [
+            "resnet18_lite",
+            "model.strides=[8,16]",
+            "model.anchor_sizes=[[8],[16],[32]]",
+            "model.anchor_ratios=[0.5,1,2]",
+            "model.test_flip=false",
+        ],
+        ["resnet18_fpn", "model.score_floor=0.9"],  # sees nothing until the logit is shifted
+        ["resnet50_fpn_v2"],
+        ["mobilenet_v3_fpn"],
+        ["resnet50_c4", "model.roi.pooling=pool", "model.roi.class_agnostic=true"],
+        ["resnet18_fpn", "model.backbone=efficientnet_b0"],
     ],
     ids=" ".join,
 )
