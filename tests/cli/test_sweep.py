@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from frcnn.commands.train import fit
+from frcnn.commands.train import train
 from frcnn.runs.checkpoint import read_checkpoint
 
 DOCS = Path(__file__).parents[2] / "docs/sweeps.md"
@@ -39,7 +39,7 @@ def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli
     def interrupt_the_second_job(plan, *rest):
         if plan.settings.optim.lr == 3e-4:
             plan.settings.trainer.plain["max_time"] = plan.requested["trainer"]["max_time"] = 0
-        fit(plan, *rest)
+        train(plan, *rest)
         if plan.settings.optim.lr == 3e-4:
             raise SystemExit(128 + signal.SIGTERM)
 

@@ -33,7 +33,7 @@ from frcnn.training.trainer import check_validation, expand_fast_dev_run
 # Runs in two threads would share the log and the signals, and a folder's lock does not tell them apart.
 _one_at_a_time = threading.RLock()
 
-Fit = Callable[[int, Rendezvous | None], None]  # one rank's training
+Train = Callable[[int, Rendezvous | None], None]  # one rank's training
 
 
 @contextmanager
@@ -64,22 +64,22 @@ def prepared_run(job: Job[TrainSettings], parts: Parts) -> Iterator[tuple[Plan, 
         yield plan, dataset, parts
 
 
-def run_on_each_rank(fit: Fit, plan: Plan) -> None:
+def run_on_each_rank(train: Train, plan: Plan) -> None:
     """In this process, unless there are several devices and no launcher has started a process for each."""
     if (cluster := detect_cluster()) is not None:
-        fit(cluster.rank, join_ranks(cluster))
+        train(cluster.rank, join_ranks(cluster))
     elif (ranks := len(devices_of(plan.settings.trainer))) > 1:
-        launch_ranks(functools.partial(_fit_launched, fit, plan), ranks)
+        launch_ranks(functools.partial(_train_launched, train, plan), ranks)
     else:
-        fit(0, None)
+        train(0, None)
 
 
-def _fit_launched(fit: Fit, plan: Plan, rank: int) -> None:
+def _train_launched(train: Train, plan: Plan, rank: int) -> None:
     with folder.Transcript() as transcript:
         if rank == 0:
             transcript.keep_in(plan.run_dir)
         check_own_device(plan.settings.trainer, rank)
-        fit(rank, None)
+        train(rank, None)
 
 
 def _received(rendezvous: Rendezvous, parts: Parts) -> tuple[Plan, Dataset | None, Parts]:
@@ -114,6 +114,8 @@ def _prepare(
     parts = parts.completed(settings)
 
     dataset = _open_data(plan)
+    if _label(settings) == "demo" and settings.data.root is None:
+        terminal.say("No data.root is given, so this trains on a generated demo.")
     terminal.say(dataset.describe())
     dataset = with_exposure(dataset, plan)
     settings = with_derived(settings, dataset.splits["train"], parts.backbone)
@@ -125,8 +127,21 @@ def _prepare(
     run_dir = _lock_folder(plan, dataset, held)
     settings = without_notes(settings).updated({"run_dir": str(run_dir.absolute())})
     folder.take_over(run_dir, settings)
+    terminal.say(_describe_recipe(expand_fast_dev_run(settings)))
     terminal.say(f"Run folder: {shell.short_path(run_dir)}")
     return replace(plan, settings=settings), dataset, parts
+
+
+def _describe_recipe(settings: TrainSettings) -> str:
+    trainer, optim = settings.trainer, settings.optim
+    limits = [
+        terminal.plural(count, unit)
+        for count, unit in ((trainer.max_epochs, "epoch"), (trainer.max_steps, "step"))
+        if count
+    ]
+    length = " or ".join(limits) or f"a time budget of {trainer.budget}"
+    batch = f"batch size {settings.data.batch_size}"
+    return f"Model: {settings.model.name}, {length}, {batch}, {optim.name} at learning rate {optim.lr:g}"
 
 
 def _lock_folder(plan: Plan, dataset: Dataset, held: ExitStack) -> Path:
