@@ -31,6 +31,17 @@ from frcnn.training.summary import Run
 Settings = Mapping[str, Any] | None
 
 
+@contextmanager
+def _as_a_call() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise explained(error) from error
+    except Interrupted as stop:  # Python and notebooks know only the plain class
+        raise KeyboardInterrupt(str(stop)) from None
+
+
+@_as_a_call()
 def train(
     settings: Settings = None,
     *,
@@ -50,55 +61,43 @@ def train(
     """
     loggers = None if logger is True else logger
     parts = Parts.checked(module=module, backbone=backbone, transforms=transforms, callbacks=callbacks, loggers=loggers)
-    with _paths_explained():
-        job = compose_job("train", merged(settings, parts.as_settings()))
-        try:
-            return training.run(job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed))
-        except Interrupted as stop:  # Python and notebooks know only the plain class
-            raise KeyboardInterrupt(str(stop)) from None
+    job = compose_job("train", merged(settings, parts.as_settings()))
+    return training.run(job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed))
 
 
+@_as_a_call()
 def evaluate(settings: Settings = None, *, backbone: nn.Module | None = None) -> Metrics:
     """`frcnn eval`. Returns the content of metrics.json."""
-    with _paths_explained():
-        return evaluating.run(compose_job("eval", settings), backbone)
+    return evaluating.run(compose_job("eval", settings), backbone)
 
 
+@_as_a_call()
 def list_runs(settings: Settings = None) -> list[dict[str, Any]]:
     """`frcnn runs`. Returns the table's rows, by column."""
-    with _paths_explained():
-        return listing.run(compose_job("runs", settings))
+    return listing.run(compose_job("runs", settings))
 
 
+@_as_a_call()
 def compare(settings: Settings = None, *, backbone: nn.Module | None = None) -> dict[str, Any]:
     """`frcnn compare`. Returns the content of compare.json. `backbone` is for both models."""
-    with _paths_explained():
-        return comparing.run(compose_job("compare", settings), backbone)
+    return comparing.run(compose_job("compare", settings), backbone)
 
 
+@_as_a_call()
 def review(settings: Settings = None, *, backbone: nn.Module | None = None) -> reviewing.Review:
     """`frcnn review`. `backbone` is that of the checkpoint, or the one that each fold trains a copy of."""
     parts = Parts.checked(module=None, backbone=backbone, transforms=(), callbacks=(), loggers=None)
     trains = merged(settings).get("folds") is not None
-    with _paths_explained():
-        return reviewing.run(compose_job("review", merged(settings, parts.as_settings() if trains else None)), parts)
+    return reviewing.run(compose_job("review", merged(settings, parts.as_settings() if trains else None)), parts)
 
 
+@_as_a_call()
 def check(settings: Settings = None) -> dict[str, Any]:
     """`frcnn check`. Returns the content of check.json; a UserError if training cannot go ahead."""
-    with _paths_explained():
-        return checking.check(compose_job("check", settings))
+    return checking.check(compose_job("check", settings))
 
 
+@_as_a_call()
 def export(settings: Settings = None, *, backbone: nn.Module | None = None) -> Path:
     """`frcnn export`. Returns the file."""
-    with _paths_explained():
-        return exporting.run(compose_job("export", settings), backbone)
-
-
-@contextmanager
-def _paths_explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise explained(error) from error
+    return exporting.run(compose_job("export", settings), backbone)

@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -35,6 +36,8 @@ def table(output):
 @pytest.mark.parametrize("way", ["auto", pytest.param("last", marks=pytest.mark.slow)])
 def test_an_interrupted_sweep_skips_finished_jobs_and_resumes_the_rest(frcnn_cli, tiny, tmp_path, monkeypatch, way):
     sweep = ("train", "-m", *tiny, "optim.lr=1e-3,3e-4,1e-4", "trainer.max_steps=2")
+
+    monkeypatch.setattr("frcnn.runs.listing.UNTRAINED_AP50", 0)  # or two steps would make no winner
 
     def interrupt_the_second_job(plan, *rest):
         if plan.settings.optim.lr == 3e-4:
@@ -97,6 +100,53 @@ def test_a_failed_job_does_not_stop_the_others_but_shows_in_the_exit_status(frcn
 def documented(word):
     [block] = [block for block in re.findall(r"```sh\n(.*?)```", DOCS.read_text(), re.DOTALL) if word in block]
     return shlex.split(block.replace("\\\n", " "))[1:]
+
+
+@pytest.fixture
+def search(frcnn_cli, monkeypatch):
+    """Runs Optuna over jobs that score their own seed without training, and returns the best value."""
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+
+    def run(job):
+        metrics = {job.settings.checkpoint.monitor: job.settings.seed}
+        return SimpleNamespace(best=True, metrics=metrics, state="finished", folder=Path())
+
+    def search(*keys):
+        keys = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweep.dir=sweep", *keys)
+        status, output = frcnn_cli("train", "-m", *keys)
+        assert status == 0, output
+        return yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())["best_value"]
+
+    monkeypatch.setattr("frcnn.commands.train.run", run)
+    monkeypatch.setattr("frcnn.cli.sweep_folder.close_training", lambda *_, **__: None)
+    return search
+
+
+@pytest.mark.parametrize(
+    ("keys", "best"),
+    [
+        ((), 2),
+        pytest.param(("checkpoint.monitor=val_loss",), 1, marks=pytest.mark.slow),
+        pytest.param(("hydra.sweeper.direction=minimize",), 1, marks=pytest.mark.slow),
+    ],
+)
+def test_optuna_seeks_the_best_value_of_the_monitored_figure(search, keys, best):
+    assert search("seed=1,2", *keys) == best
+
+
+def test_optuna_keeps_its_study_in_a_database(search):
+    import optuna
+
+    search("seed=1,2", "hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=mine")
+    assert sorted(trial.value for trial in optuna.load_study("mine", "sqlite:///study.db").trials) == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_database_that_cannot_be_opened_is_explained(frcnn_cli, search):
+    keys = ("hydra/sweeper=optuna", "hydra.sweeper.storage=sqlite:///nowhere/study.db")
+    status, output = frcnn_cli("train", "-m", "seed=1,2", *keys)
+    assert status == 2
+    assert "hydra.sweeper.storage cannot be opened" in output
 
 
 @pytest.mark.slow

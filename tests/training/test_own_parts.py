@@ -73,7 +73,7 @@ def test_named_code_comes_from_the_runs_folder_but_never_from_a_lone_checkpoint(
     run = new_run(*NAMED)
     run.start(**stop_after(1))
     shutil.copy(run.file(), "alone.ckpt")
-    assert "From the run's config.yaml: " in run.resume()
+    assert "As you named it for this run: " in run.resume()
     assert run.checkpoint()["callbacks"]["Counter"] == {"batches": 103}
     assert run.curve("train/loss_scale")[3] == pytest.approx(2, abs=0.02)
     assert "a checkpoint's word is not enough" in train("train", "ckpt_path=alone.ckpt", status=2)

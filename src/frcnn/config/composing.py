@@ -71,7 +71,8 @@ def make_job(name: str, config: Config, choices: Choices, *, typed: list[str], o
     choices = {group: option for group, option in choices.items() if group != "logger"}  # its value says which
     bases = _base_options(name, config, choices)
     defaults = flatten(composed(name, *bases)[0])
-    config = filled(config, {key: value for key, value in defaults.items() if not within(key, *typed)})
+    own_keys = [key for key in typed if not is_group(key)]  # one that is missing was deleted, and is refused below
+    config = filled(config, {key: value for key, value in defaults.items() if not within(key, *own_keys)})
     config = without_credentials(config, remember=True)
     if run_keys:
         _check_run_keys(name, run_keys, config, [*defaults])

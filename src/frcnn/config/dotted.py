@@ -31,7 +31,9 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def filled(config: Config, defaults: Mapping[str, Any]) -> Config:
     """With the dotted keys of `defaults` that it lacks. A section that is switched off by null lacks nothing."""
-    return updated(config, {key: value for key, value in defaults.items() if lacks(config, key)})
+    for key, value in defaults.items():
+        config = updated(config, {key: value}) if lacks(config, key) else config
+    return config
 
 
 def lacks(config: Any, key: str) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from frcnn.config.dotted import Config, updated
+from frcnn.config.dotted import Config, filled
 from frcnn.config.keys import flatten
 
 # Each key that was added after the first release, with the value that behaves as runs did before it existed.
@@ -47,20 +47,7 @@ def upgraded(facts: Config) -> Config:
 
 
 def with_added_keys(config: Config) -> Config:
-    for key, value in ADDED_KEYS.items():
-        config = updated(config, {key: value}) if _lacks(config, key) else config
-    return config
-
-
-def _lacks(config: Config, key: str) -> bool:
-    """A section that is switched off, as by model.fpn=null, lacks nothing."""
-    for name in key.split("."):
-        if not isinstance(config, dict):
-            return False
-        if name not in config:
-            return True
-        config = config[name]
-    return False
+    return filled(config, ADDED_KEYS)
 
 
 def chosen_keys(requested: Config) -> list[str]:
@@ -82,7 +69,3 @@ def first_defaults(choices: Config) -> Config:
 @functools.cache
 def _first_release() -> Config:
     return yaml.safe_load(Path(__file__).with_name("first_defaults.yaml").read_bytes())
-
-
-def is_released(group: str, option: str | None) -> bool:
-    return option in _first_release().get(group, {})
