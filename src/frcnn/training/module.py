@@ -38,6 +38,7 @@ from frcnn.model.feature_store import FeatureStore
 from frcnn.model.structures import Detections, Piece
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
 from frcnn.runs.identity import as_requested, normalised, without_notes
+from frcnn.runs.presets import check_preset
 from frcnn.training import resume
 from frcnn.training.datamodule import DetectionDataModule, Inputs
 from frcnn.training.derive import with_derived
@@ -177,6 +178,7 @@ class DetectorModule(LightningModule):
             self.settings = _under(self.trainer, self.data, self.settings, is_built=bool(self.classes))
             self.state.requested = self._given.job.settings.plain | self.settings.plain
         if self._given is not None and needs_model:
+            check_preset(self._given.job)
             train, backbone = self.data.train, self._given.backbone
             self.settings = with_derived(self.settings, train, backbone, speaks=self.trainer.is_global_zero)
             self._use(new_model(self.settings, train.classes, backbone, load_weights=True))
@@ -470,6 +472,7 @@ class DetectorModule(LightningModule):
         module = cls(**keys)
         if module._given is not None:
             given = {key: value for key, value in module._given.job.given.items() if not within(key, "model")}
+            given["cache"] = module.settings.cache.plain  # where files go is not for a checkpoint to say
             module.settings = without_notes(TrainSettings(RunState.of(checkpoint).config).updated(given))
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
