@@ -232,9 +232,19 @@ def test_a_guessed_encoding_is_shown_and_can_be_overridden(encoding, names, tmp_
 
 
 def test_all_files_of_a_dataset_share_one_guess(tmp_path):
-    names = ("é", "žába", "kůň", "člověk", "řeřicha", "příšera", "ďábel", "štěně")
+    names = ("příšera", "žába", "kůň", "člověk", "řeřicha", "é", "ďábel", "štěně")
     some = [scene._replace(objects=((name, 1, 1, 30, 30),)) for scene, name in zip(ALL, names, strict=True)]
     x.put_images(tmp_path, some)
     for scene in some:
         x.put(tmp_path / f"{scene.stem}.xml", x.voc(scene), "cp1250")
     assert x.everything(tmp_path) == x.expected(some)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "niño"), ("cp932", "ネコ"), ("cp949", "고양이"), ("utf-16", "猫")]
+)
+def test_a_spreadsheets_encoding_is_told_from_the_table_alone(encoding, name, tmp_path):
+    x.put_images(tmp_path, ALL)
+    x.put(tmp_path / "a.csv", "кошка,собака,птица\n" * 50, "cp1251")
+    x.put(tmp_path / "boxes.csv", "".join(f"{scene.name},1,2,30,40,{name}\r\n" for scene in ALL), encoding)
+    assert x.load(tmp_path).classes == (name,)

@@ -16,8 +16,8 @@ from frcnn.config.settings import ReviewSettings, ScoresSplit
 from frcnn.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
-    from frcnn.datasets.conversion import Conversion
     from frcnn.datasets.dataset import Dataset
+    from frcnn.datasets.formats.writers import LabelFolder
     from frcnn.evaluation.results import Results
     from frcnn.evaluation.suspects import Suspect
     from frcnn.inference.candidate import Split
@@ -59,7 +59,7 @@ class Review(NamedTuple):
 
 
 def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
-    from frcnn.datasets.conversion import Conversion
+    from frcnn.datasets.formats.writers import LabelFolder
     from frcnn.evaluation.metrics import cap_for_results, score, with_details
     from frcnn.evaluation.suspects import find_suspects
     from frcnn.inference.candidate import Candidate, Split
@@ -70,7 +70,7 @@ def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
     settings = job.settings
     _check_keys(job)
     out = output_folder(settings, "review")
-    conversion = Conversion(out, settings.labels) if settings.labels else None
+    conversion = LabelFolder(out, settings.labels) if settings.labels else None
     judge = None if settings.folds else Candidate.open(_as_eval(job), parts and parts.backbone)
     split = judge.open_split(out) if judge else Split.for_folds(settings.split or "train", settings.data.plain)
     whole = split.whole_dataset() if conversion else split.dataset
@@ -155,7 +155,7 @@ def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Spl
 
 
 def _write_corrected(
-    conversion: "Conversion", whole: "Dataset", applied: Sequence["Suspect"], out: "OutputFolder"
+    conversion: "LabelFolder", whole: "Dataset", applied: Sequence["Suspect"], out: "OutputFolder"
 ) -> None:
     from frcnn.evaluation.suspects import corrected
 

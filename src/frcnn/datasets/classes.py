@@ -1,5 +1,6 @@
 """One list of classes for all splits, matched by name, after `data.classes` has selected, renamed or merged them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -11,6 +12,7 @@ from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.findings import Findings, some
 from frcnn.datasets.formats.labels import Id, Labels
 from frcnn.errors import UserError
+from frcnn.terminal import plural
 
 _FORMS = "Select with data.classes=[cat,dog]; rename or merge with data.classes={kitten:cat,puppy:dog}."
 
@@ -19,19 +21,15 @@ class Declared(NamedTuple):
     """The classes of one source."""
 
     ids: dict[str, Id | None]
-    used: set[str]
+    boxes: Counter[str]  # of each class that has any
     category_zero: str | None
     zero_is_placeholder: bool
 
     @classmethod
     def of(cls, labels: Labels) -> "Declared":
-        used = {labels.classes[label] for label in np.unique(labels.labels)}
-        return cls(
-            dict(zip(labels.classes, labels.class_ids, strict=True)),
-            used,
-            labels.category_zero,
-            labels.zero_is_placeholder,
-        )
+        ids = dict(zip(labels.classes, labels.class_ids, strict=True))
+        boxes = +Counter(dict(zip(labels.classes, np.bincount(labels.labels).tolist(), strict=False)))
+        return cls(ids, boxes, labels.category_zero, labels.zero_is_placeholder)
 
 
 class Classes:
@@ -39,7 +37,7 @@ class Classes:
         """`declared` has the sources of each split, training's first."""
         self._sources = [source for sources in declared.values() for source in sources]
         self._ids = _all_ids(declared)
-        used = set().union(*(source.used for source in self._sources))
+        used = sum((source.boxes for source in self._sources), Counter[str]())
         # Without the training labels, being unused says little: a small split lacks many a real class.
         zeros = {each.category_zero for each in self._sources if each.zero_is_placeholder or "train" in declared}
         for name in [name for name in self._ids if name in zeros and name not in used]:
@@ -47,6 +45,8 @@ class Classes:
             del self._ids[name]
         self._renamed = _renaming(setting, list(self._ids), strict="train" in declared)
         self.names = tuple(dict.fromkeys(self._renamed.values()))
+        if dropped := [f"{name} ({plural(boxes, 'box')})" for name, boxes in used.items() if name not in self._renamed]:
+            findings.notice(f"data.classes leaves out {some(dropped)}.")
 
     def follow(self, order: Sequence[str]) -> None:
         """Take an imported model's classes, if they include these: its rows cannot move to suit the data."""

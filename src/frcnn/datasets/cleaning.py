@@ -1,6 +1,6 @@
 """Bringing boxes into the upright image's pixels, and dropping or clipping those that cannot be trained on.
 
-Shapes: I images, B boxes.
+Shapes: I images, B boxes. Sizes are height and width.
 """
 
 from collections.abc import Callable
@@ -9,9 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from frcnn.datasets.findings import Findings, Kind
-from frcnn.datasets.formats.labels import BOX_FORMATS, Labels, to_corners
-from frcnn.datasets.orientation import SIZE_SLACK, are_swapped, overflow, turned
+from frcnn.datasets.formats.geometry import to_corners
+from frcnn.datasets.formats.labels import DRAWN_UPRIGHT, Evidence, Labels, Verdict
+from frcnn.terminal import plural
 
+_BOX_FORMATS = {
+    "xyxy": "two corners (x1, y1, x2, y2)",
+    "xywh": "a corner and a size (x, y, width, height)",
+    "cxcywh": "a centre and a size (x, y, width, height)",
+}
+_SIZE_SLACK = 2  # pixels by which a size may be off without casting doubt on the boxes
 _SLACK = 0.51  # pixels by which rounding may put a box over the edge without a mention
 
 
@@ -59,7 +66,7 @@ class _Cleaner:
         self.kept = frames.usable[self.images]
         self.stored = np.where(frames.orientations[:, None] >= 5, frames.sizes[:, ::-1], frames.sizes)
         # The size that the boxes refer to. Fractions fit any, so theirs only counts if it shows a turn.
-        is_recorded = are_swapped(labels.sizes, frames.sizes)
+        is_recorded = _are_swapped(labels.sizes, frames.sizes)
         is_recorded |= labels.sizes.any(axis=1) & (labels.unit != "fractions")
         assumed = self.stored if drawn_on == "stored" else frames.sizes
         self.recorded = np.where(is_recorded[:, None], labels.sizes, assumed)
@@ -95,19 +102,24 @@ class _Cleaner:
 
         written = self.labels.box_format
         wrong = misfits(written)
+        has_image_size = np.isclose(numbers[:, 2:], limits[:, 2:]).all(axis=1) & (written != "xyxy")
+        if min(wrong, int((self.kept & has_image_size).sum())) > total / 2:
+            detail = "its boxes have the width and height of their images. Call the boxes' own box_width and box_height"
+            self.findings.add(Kind.WRONG_BOX_FORMAT, origin, detail)
+            return
         corner_areas = (numbers[:, 2:] - numbers[:, :2]).prod(axis=1)
         areas_tell = np.isclose(self.areas, corner_areas) & ~np.isclose(self.areas, numbers[:, 2:].prod(axis=1))
-        for other in (each for each in BOX_FORMATS if each != written):
+        for other in (each for each in _BOX_FORMATS if each != written):
             # Any four numbers make a box with a size, but few sets of boxes happen to be ordered like corners.
             telling = wrong >= total / 2 or (wrong >= 5 and wrong >= total / 5) or (other == "xyxy" and total >= 20)
             if wrong >= 3 and telling and misfits(other) <= min(wrong / 10, total / 50):
-                evidence = f"{wrong:,} of {total:,} boxes are inverted or out of frame as {BOX_FORMATS[written]}"
+                evidence = f"{wrong:,} of {total:,} boxes are inverted or out of frame as {_BOX_FORMATS[written]}"
             elif (written, other) == ("xywh", "xyxy") and areas_tell.sum() > max(total * 0.9, 1):
-                evidence = f"the boxes' areas do not fit {BOX_FORMATS[written]}"
+                evidence = f"the boxes' areas do not fit {_BOX_FORMATS[written]}"
             else:
                 continue
             remedy = f"Use data.box_format={other}, or data.box_format={written} if they are right"
-            self.findings.add(Kind.WRONG_BOX_FORMAT, origin, f"{evidence}, but fit as {BOX_FORMATS[other]}. {remedy}")
+            self.findings.add(Kind.WRONG_BOX_FORMAT, origin, f"{evidence}, but fit as {_BOX_FORMATS[other]}. {remedy}")
             return
 
     def to_pixels(self) -> None:
@@ -126,7 +138,7 @@ class _Cleaner:
         past_recorded, past_actual = self._overflow(recorded), self._overflow(actual)
         # Boxes that fit only the image itself show that the record is wrong; labelImg writes it so for turned photos.
         refuted = differs & past_recorded & ~past_actual
-        swapped = differs & are_swapped(recorded, actual)
+        swapped = differs & _are_swapped(recorded, actual)
         unrotated = swapped & (orientations >= 5)
         if self.drawn_on == "stored":
             turn = self.frames.usable & (orientations > 1) & (recorded == self.stored).all(axis=1)
@@ -135,7 +147,7 @@ class _Cleaner:
             turn = unrotated & ~refuted & (proven | (undecided_on == "stored"))
         self._turn(turn)
         right = refuted | unrotated
-        harmless = right | (np.abs(recorded - actual) <= SIZE_SLACK).all(axis=1) | ~self._any(self.kept)
+        harmless = right | (np.abs(recorded - actual) <= _SIZE_SLACK).all(axis=1) | ~self._any(self.kept)
         sideways = swapped & ~harmless
         may_keep = not (sideways & past_actual).any()
         sideways &= policy != "keep" or not may_keep
@@ -162,7 +174,7 @@ class _Cleaner:
             return
         orientations, sizes = self.frames.orientations, self.frames.sizes
         rows = turn[self.images]
-        self.boxes[rows] = turned(self.boxes[rows], orientations[self.images[rows]], sizes[self.images[rows]])
+        self.boxes[rows] = _turned(self.boxes[rows], orientations[self.images[rows]], sizes[self.images[rows]])
         no_sign = (orientations < 5) | (sizes[:, 0] == sizes[:, 1]) | ~self.labels.sizes.any(axis=1)
         uncertain = (orientations > 1) & no_sign & ~turn & self.frames.usable
         for kind, marked in ((Kind.UNROTATED_LABELS, turn), (Kind.UNCERTAIN_ORIENTATION, uncertain)):
@@ -218,7 +230,7 @@ class _Cleaner:
         return np.where(sizes > 0, sizes, np.inf)[:, [1, 0, 1, 0]][self.images]
 
     def _overflow(self, sizes: np.ndarray) -> np.ndarray:
-        return overflow(self.boxes[self.kept], self.images[self.kept], sizes)
+        return _overflows(self.boxes[self.kept], self.images[self.kept], sizes)
 
     def _any(self, marked: np.ndarray) -> np.ndarray:
         """(I,) whether an image has a marked box."""
@@ -245,3 +257,48 @@ def _inverted(boxes: np.ndarray) -> np.ndarray:
 
 def _sticks_out(boxes: np.ndarray, limits: np.ndarray, slack: float) -> np.ndarray:
     return ((boxes < -slack) | (boxes > limits + slack)).any(axis=1)
+
+
+def orientation_evidence(labels: Labels, headers: np.ndarray) -> Evidence:
+    """How many photos are recorded at their stored size and have boxes that fit only one way, or both."""
+    upright = headers[:, :2]
+    open_cases = (headers[:, 2] >= 5) & _are_swapped(labels.sizes, upright)
+    if not open_cases.any():
+        return Evidence()
+    open_cases &= np.bincount(labels.box_images, minlength=len(upright)) > 0
+    past_stored, past_upright = (_overflows(labels.boxes, labels.box_images, each) for each in (labels.sizes, upright))
+    marks = {"upright": past_stored & ~past_upright, "stored": past_upright & ~past_stored}
+    marks["either"] = past_stored == past_upright
+    return Evidence({name: int((open_cases & marked).sum()) for name, marked in marks.items()})
+
+
+def settle_orientation(evidence: Evidence) -> Verdict:
+    """For the photos whose own boxes do not tell."""
+    upright, stored = evidence["upright"], evidence["stored"]
+    start = "The labels record photos at their size before the EXIF rotation"
+    if upright > stored or (evidence[DRAWN_UPRIGHT] and not stored):
+        sign = f"the boxes of {plural(upright, 'photo')} only fit upright" if upright else "Label Studio turns them"
+        reason = f"{start}, but {sign}, so the boxes are taken as drawn upright"
+        return Verdict("boxes_drawn_on", "upright", reason, otherwise="stored", is_sure=not stored)
+    reason = f"{start}, so their boxes are turned with them"
+    return Verdict("boxes_drawn_on", "stored", reason, otherwise="upright", is_sure=bool(stored) and not upright)
+
+
+def _are_swapped(recorded: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """(I,) whether the labels have an image's width as its height, and the other way round."""
+    return (recorded == actual[:, ::-1]).all(axis=1) & (actual[:, 0] != actual[:, 1])
+
+
+def _overflows(boxes: np.ndarray, images: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """(I,) whether one of an image's boxes reaches past its size, if that is known."""
+    limits = np.where(sizes > 0, sizes, np.inf)[:, [1, 0, 1, 0]][images]
+    return np.bincount(images[(boxes > limits + _SIZE_SLACK).any(axis=1)], minlength=len(sizes)) > 0
+
+
+def _turned(boxes: np.ndarray, orientations: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """(B, 4) from the stored image into the upright one. Each box has its image's orientation and upright size."""
+    boxes = np.where(orientations[:, None] >= 5, boxes[:, [1, 0, 3, 2]], boxes)
+    for axis, mirrored in ((0, (2, 3, 6, 7)), (1, (3, 4, 7, 8))):
+        pair, flip = boxes[:, axis::2], np.isin(orientations, mirrored)
+        pair[flip] = sizes[flip, 1 - axis, None] - pair[flip, ::-1]
+    return boxes

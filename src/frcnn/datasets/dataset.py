@@ -16,7 +16,7 @@ from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.classes import Classes, Declared
 from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.findings import ERROR, Findings, Group, some
-from frcnn.datasets.formats.reading import Conventions
+from frcnn.datasets.formats.labels import Conventions
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes, measure_leak
 from frcnn.datasets.inspection import Inspector

@@ -12,17 +12,14 @@ import numpy as np
 
 from frcnn import shell
 from frcnn.datasets.catalog import Catalog, id_array
-from frcnn.datasets.cleaning import Frames, clean_boxes
-from frcnn.datasets.findings import Findings, Kind
-from frcnn.datasets.formats.labels import Labels
-from frcnn.datasets.formats.reading import DRAWN_UPRIGHT, Conventions, Evidence, Reading, Verdict
+from frcnn.datasets.cleaning import Frames, clean_boxes, orientation_evidence, settle_orientation
+from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.formats.labels import DRAWN_UPRIGHT, Conventions, Evidence, Labels, Reading, Verdict
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.finder import NotFound
 from frcnn.datasets.layout.sources import Source
-from frcnn.datasets.orientation import orientation_evidence, settle_orientation
 from frcnn.errors import UserError
-from frcnn.terminal import plural
 
 _LONGEST_NAME = 1024  # every path is stored at the length of the longest
 
@@ -90,6 +87,8 @@ class Reader:
                 conventions: dict[str, Any] = {verdict.key: verdict.value}
                 labels, reading = _read(source, self.conventions._replace(**conventions))
         self.findings.items += reading.findings.items
+        for notice in reading.findings.notices:
+            self.findings.notice(notice)
         return labels
 
     def _drawn_on(self, source: Source, labels: Labels, headers: np.ndarray) -> str:
@@ -147,8 +146,10 @@ class Reader:
                 self.findings.add(Kind.NO_LABEL_FILE, item.image)
         for index, count in labels.rotated.items():
             self.findings.add(Kind.ROTATED_BOX, files[index], boxes=count)
-        for index, count in labels.skipped.items():
-            self.findings.add(Kind.SHAPE_WITHOUT_AREA, files[index], plural(count, "shape"))
+        for index, ids in labels.used_ids.items():
+            if len(ids) > 1:
+                detail = f"{labels.classes[index]} has the ids {some(list(map(str, ids)))}"
+                self.findings.add(Kind.MERGED_CLASSES, source.location, detail)
         usable = np.ones(len(images), dtype=bool)
         within = "" if source.items else f"{source.location}, "
         for index, reason in labels.faults.items():

@@ -1,6 +1,5 @@
 """Predictions as a COCO, VOC or YOLO dataset, with copies of the pictures, to correct in a tool and train on."""
 
-import io
 import os
 from array import array
 from pathlib import Path
@@ -9,23 +8,19 @@ import numpy as np
 from PIL import Image
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.formats.writers import write_coco, write_voc, write_yolo, write_yolo_settings
-from frcnn.datasets.images import CAMERA_SUFFIXES, IMAGE_SUFFIXES, opened, orientation_of
-from frcnn.files import UniqueNames
+from frcnn.datasets.formats.writers import LabelFolder, encode_image, portable_copy
+from frcnn.datasets.images import IMAGE_SUFFIXES, opened, orientation_of
 from frcnn.inference.card import Card
 from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import Source
 from frcnn.runs.outputs import OutputFolder
 
-LABEL_FORMATS = {"coco": "images", "voc": "JPEGImages", "yolo": "images"}  # and the folder of each one's pictures
 _SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader drops
 
 
 class LabelSet:
     def __init__(self, out: OutputFolder, kind: str, card: Card) -> None:
-        self.kind, self._out, self._folder, self._card = kind, out, out.path / kind, card
-        self._outdated = set(out.claim_empty(self._folder, why="labels there may have been corrected by hand"))
-        self._stems = UniqueNames()
+        self.kind, self._folder, self._card = kind, LabelFolder(out, kind), card
         self._paths: list[bytes] = []
         self._sizes, self._offsets, self._labels, self._boxes = array("q"), array("q", [0]), array("q"), array("d")
 
@@ -59,38 +54,18 @@ class LabelSet:
             areas=(boxes[:, 2:] - boxes[:, :2]).prod(axis=1).round(4),
             ignored=np.zeros(len(boxes), bool),
         )
-        if self.kind == "voc":
-            write_voc(catalog, self._folder, write=self._write)
-        elif self.kind == "yolo":
-            write_yolo(catalog, self._folder / "labels", write=self._write)
-            write_yolo_settings(catalog.classes, {"train": "images"}, self._folder, write=self._write)
-        else:
-            write_coco(catalog, self._folder / "annotations.json", write=self._write)
-        for file in self._outdated:
-            self._out.remove(file)
+        self._folder.finish({"": catalog})
 
     def _store(self, source: Source, frame: int | None, picture: Image.Image) -> Path:
-        """Put the picture into one flat folder, which is what the tools expect."""
         stem = "_".join(source.name.with_suffix("").parts).replace(".", "_") + ("" if frame is None else f"_{frame:06}")
-        stem = self._stems.claim(Path(f"{stem}.jpeg")).stem  # a.jpg and a.png must not share a.xml
-        if isinstance(source.place, Path) and _is_plain_image(source.place):
-            suffix, content = source.place.suffix, source.place.read_bytes()
-        else:
-            encoded = io.BytesIO()
-            picture.save(encoded, "JPEG", quality=95)
-            suffix, content = ".jpg", encoded.getvalue()
-        file = self._folder / LABEL_FORMATS[self.kind] / f"{stem}{suffix}"
-        self._write(file, content)
-        return file
-
-    def _write(self, file: Path, content: bytes) -> None:
-        self._out.write(file, content)
-        self._outdated.discard(file)
+        if frame is None and isinstance(source.place, Path) and _is_upright_image(source.place):
+            return self._folder.add_image(stem, *portable_copy(source.place, self._card.pixel_range))
+        return self._folder.add_image(stem, *encode_image(picture))
 
 
-def _is_plain_image(file: Path) -> bool:
+def _is_upright_image(file: Path) -> bool:
     """Whether every tool will show it as we saw it: some follow the EXIF orientation and some do not."""
-    if file.suffix.lower() not in IMAGE_SUFFIXES - CAMERA_SUFFIXES:
+    if file.suffix.lower() not in IMAGE_SUFFIXES:
         return False
     with opened(file) as image:
         return orientation_of(image) == 1

@@ -8,9 +8,9 @@ from frcnn.config.dotted import lookup
 from frcnn.config.job import Job
 from frcnn.config.settings import CheckSettings, Data, TrainSettings
 from frcnn.data.object_sizes import cap_misfits, size_misfits
-from frcnn.datasets.conversion import Conversion
 from frcnn.datasets.dataset import audit_dataset
 from frcnn.datasets.findings import ERROR, Kind
+from frcnn.datasets.formats.writers import LabelFolder
 from frcnn.reporting.audit import write_audit
 from frcnn.runs.migrations import with_added_keys
 from frcnn.runs.outputs import output_folder
@@ -25,7 +25,7 @@ def check(job: Job[CheckSettings]) -> dict[str, Any]:
     out = output_folder(settings, "check")
     report, summary = out.path / "report.html", out.path / "check.json"
     out.claim(report, summary, *(out.path / f"{split}.coco.json" for split in _certain_splits(settings.data)))
-    conversion = Conversion(out, settings.labels) if settings.labels else None
+    conversion = LabelFolder(out, settings.labels) if settings.labels else None
     dataset, derived = audit_dataset(settings.data.plain), None
     remedies: dict[str, Any] = {}
     train = dataset.splits.get("train")

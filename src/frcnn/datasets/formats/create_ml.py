@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from frcnn.datasets.formats.documents import json_items
-from frcnn.datasets.formats.labels import Labels, to_corners
-from frcnn.datasets.formats.pictures import Picture, Shape, class_name, collect, each_shape, placed
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import number
+from frcnn.datasets.formats.geometry import to_corners
+from frcnn.datasets.formats.labels import LabelledImage, Labels, Reading, Shape, class_name, collect, each_shape, placed
+from frcnn.datasets.formats.text import json_items, numbers
 
 
 def recognises(file: Path, start: str) -> bool:
@@ -18,16 +16,16 @@ def recognises(file: Path, start: str) -> bool:
 
 
 def read(reading: Reading) -> Labels:
-    return collect(reading, _pictures, box_format=reading.conventions.box_format or "cxcywh")
+    return collect(reading, _images, Labels(box_format=reading.conventions.box_format or "cxcywh"))
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
     def shapes(annotation: dict[str, Any]) -> Iterator[Shape]:
-        numbers = [number(annotation["coordinates"][key]) for key in ("x", "y", "width", "height")]
-        yield Shape(class_name(annotation["label"]), to_corners(numbers, reading.conventions.box_format or "cxcywh"))
+        box = numbers(annotation["coordinates"][key] for key in ("x", "y", "width", "height"))
+        yield Shape(class_name(annotation["label"]), to_corners(box, reading.conventions.box_format or "cxcywh"))
 
     for position, image in enumerate(json_items(file, reading.decoder, "Create ML's JSON"), 1):
         with placed(f"image number {position}"):
             name = image.get("imagefilename") or image["image"]
             annotations = image["annotation"] if "annotation" in image else image["annotations"]
-            yield Picture(str(name), shapes=each_shape(list(annotations or ()), shapes, "annotation number"))
+            yield LabelledImage(str(name), shapes=each_shape(list(annotations or ()), shapes, "annotation number"))

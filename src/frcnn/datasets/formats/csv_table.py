@@ -1,100 +1,182 @@
 """CSV with a row for each box: TensorFlow's, RetinaNet's, Open Images', and others whose header names the columns."""
 
-import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from frcnn import shell
-from frcnn.datasets.findings import Kind, some
-from frcnn.datasets.formats.documents import csv_rows, rows_in
-from frcnn.datasets.formats.labels import LARGEST_FRACTION, Labels, to_corners
-from frcnn.datasets.formats.pictures import Picture, Shape, class_name, collect, each_shape, recorded_size
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import Decoder, LabelError, flag, is_number, number
+from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.formats.geometry import around, is_upright, to_corners
+from frcnn.datasets.formats.labels import (
+    LARGEST_FRACTION,
+    Evidence,
+    LabelledImage,
+    Labels,
+    LeftOut,
+    Parsed,
+    Reading,
+    Shape,
+    Verdict,
+    blaming,
+    class_name,
+    collect,
+    comment,
+    each_shape,
+    recorded_size,
+    without_area,
+)
+from frcnn.datasets.formats.text import (
+    MAX_DATASET_FILE_BYTES,
+    Decoder,
+    LabelError,
+    csv_rows,
+    delimiter_of,
+    flag,
+    is_number,
+    number,
+    quoted,
+    with_thousands,
+)
 from frcnn.datasets.images import IMAGE_SUFFIXES
 
 # Column names without case, spaces and punctuation. Of several that a table has, the first counts.
 _IMAGE = "filename imagefilename imagepath filepath imagename imagefile path image img file imageid"
 _CLASS = "class classname labelname label category categoryname name"
-_BOXES = {
-    "xmin ymin xmax ymax": "xyxy",
-    "x1 y1 x2 y2": "xyxy",
-    "left top right bottom": "xyxy",
-    "bboxx bboxy bboxwidth bboxheight": "xywh",
-    "xcenter ycenter width height": "cxcywh",
-    "x y w h": "xywh",
-    "x y width height": "xywh",
-}
-_IGNORED = "isgroupof iscrowd difficult"
 _SPLIT = "split subset"
+_WIDTH, _HEIGHT = "boxwidth boxw bboxwidth bboxw w width", "boxheight boxh bboxheight bboxh h height"
+_IMAGE_WIDTH, _IMAGE_HEIGHT = "imagewidth imgwidth width", "imageheight imgheight height"
+_POLYGON, _CORNER_OR_CENTRE = "polygon", "xywh or cxcywh"
+_BOXES = (
+    (_POLYGON, [f"{axis}{corner}" for corner in "1234" for axis in "xy"]),
+    ("xyxy", ["xmin", "ymin", "xmax", "ymax"]),
+    ("xyxy", ["x1", "y1", "x2", "y2"]),
+    ("xyxy", ["left", "top", "right", "bottom"]),
+    ("cxcywh", ["xcenter xcentre centerx centrex cx xc", "ycenter ycentre centery centrey cy yc", _WIDTH, _HEIGHT]),
+    ("xywh", ["bboxx xmin left x1", "bboxy ymin top y1", _WIDTH, _HEIGHT]),
+    (_CORNER_OR_CENTRE, ["boxx x", "boxy y", _WIDTH, _HEIGHT]),
+)
+_IGNORED = ("isgroupof", "iscrowd", "difficult", "ignore")
+_DELETED, _ANGLE = "deleted isdeleted", "angle rotation theta"
 _RETINANET = ["path", "x1", "y1", "x2", "y2", "class"]
 _TENSORFLOW = ["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"]
 _TITLE_ROWS = 20  # that may stand above the table
 _DESCRIPTIONS = ("*class-descriptions*.csv", "classes.csv")  # Open Images' names for its ids, such as /m/01yrx
 
-_Rows = Iterator[tuple[int, list[str]]]
+_Row = dict[str, str]
 
 
 class _Table(NamedTuple):
+    text: str
     header: list[str]
-    box: list[str]  # its four columns
+    first_line: int  # of its rows
+    image: str  # the column that names it
+    box: list[str]
     box_format: str
-    rows: _Rows
 
-    def column(self, names: str) -> str | None:
-        return next((name for name in names.split() if name in self.header), None)
+    def column(self, names: str) -> str:
+        return _first_of(names, [name for name in self.header if name not in self.box])
+
+    def rows(self) -> Iterator[tuple[int, list[str], _Row | LeftOut]]:
+        """Each line's number and cells, and the cells by their column if it is a row of the table."""
+        header = self.header
+        for line, cells in csv_rows(self.text):
+            row = dict(zip(header, cells, strict=False))
+            has_box = any(is_number(row.get(column, "")) for column in self.box)
+            if not has_box and self.image in (names := list(map(_plain, cells))) and set(self.box) <= set(names):
+                header = names  # files that were joined repeat it, perhaps in another order
+            elif cells[0].startswith("#") and _is_comment(cells[0], header[0] == self.image, has_box):
+                yield line, cells, comment(" ".join(cells).strip())
+            elif line < self.first_line:
+                yield line, cells, LeftOut(f"{quoted(' '.join(cells).strip())} above the table")
+            else:
+                yield line, cells, row
 
 
 def recognises(file: Path, start: str) -> bool:
-    with suppress(csv.Error):
-        return _find_table(rows_in(start)) is not None
+    with suppress(ValueError):
+        return _find_table(start) is not None
     return False
 
 
 def parts(file: Path, decoder: Decoder) -> list[str]:
-    table = _open(file, decoder)
-    if column := table.column(_SPLIT):
-        return list(dict.fromkeys(_named(table, cells).get(column, "") for _, cells in table.rows))
-    return []
+    with blaming(file):
+        return list(dict.fromkeys(_splits(_open(file, decoder), Findings()).values()))
+
+
+def settle(evidence: Evidence) -> Verdict | None:
+    """What the columns x and y are. A centre lies at least half of the box's size from the top and the left."""
+    boxes = evidence["boxes"]
+    if evidence["no centre"] > max(evidence["no corner"], boxes / 100):
+        return None
+    if evidence["no corner"] > boxes / 100:
+        reason = "The boxes only fit their images if the columns x and y are their centres"
+        return Verdict("box_format", "cxcywh", reason, otherwise="xywh", is_sure=not evidence["no centre"])
+    if evidence["fractions"]:
+        reason = "The columns x and y are read as a box's centre, as is usual for fractions, but could be its corner"
+        return Verdict("box_format", "cxcywh", reason, otherwise="xywh")
+    reason = "The columns x and y are read as a box's top left corner, but could be its centre"
+    return Verdict("box_format", "xywh", reason, otherwise="cxcywh")
 
 
 def read(reading: Reading) -> Labels:
-    table = _open(reading.file, reading.decoder)
-    box_format = reading.conventions.box_format or table.box_format
-    labels = collect(reading, lambda *_: _pictures(table, box_format, reading), box_format=box_format)
-    if len(labels.boxes) and not (np.abs(labels.boxes) > LARGEST_FRACTION).any():
+    with blaming(reading.file):
+        table = _open(reading.file, reading.decoder)
+    named = "xywh" if table.box_format == _CORNER_OR_CENTRE else table.box_format
+    labels = Labels(box_format=None if named == _POLYGON else reading.conventions.box_format or named)
+    collect(reading, lambda *_: _images(table, labels.box_format, reading), labels, row_by_row=True)
+    is_open = table.box_format == _CORNER_OR_CENTRE and reading.conventions.box_format is None
+    # The sum of a centre and a size is no measure of the unit.
+    extents = np.hstack([labels.boxes[:, :2], labels.boxes[:, 2:] - labels.boxes[:, :2]]) if is_open else labels.boxes
+    if len(extents) and not (np.abs(extents) > LARGEST_FRACTION).any():
         labels.unit = "fractions"
+    if is_open and len(extents):
+        reading.evidence.update(_signs_of_centres(labels))
     if table.header is _RETINANET and labels.classes and all(map(is_number, labels.classes)):
         detail = f"its rows have five numbers, read as {','.join(_RETINANET)}. A header would say which is the class"
         reading.findings.add(Kind.OPEN_CONVENTION, reading.file, detail)
     return labels
 
 
+def _signs_of_centres(labels: Labels) -> dict[str, int]:
+    is_fractions, starts, ends = labels.unit == "fractions", labels.boxes[:, :2], labels.boxes[:, 2:]
+    slack = 0.01 if is_fractions else 1
+    return {
+        "boxes": len(starts),
+        "fractions": is_fractions,
+        "no centre": int((starts < (ends - starts) / 2 - slack).any(axis=1).sum()),
+        "no corner": int((ends > 1 + slack).any(axis=1).sum()) if is_fractions else 0,
+    }
+
+
 def _open(file: Path, decoder: Decoder) -> _Table:
-    table = _find_table(csv_rows(file, decoder))
+    table = _find_table(decoder.read(file, MAX_DATASET_FILE_BYTES))
     if table is None:
         remedy = "Give it a header such as filename,class,xmin,ymin,xmax,ymax."
         raise LabelError(file, "it has no columns for an image and its box", remedy)
+    for column in filter(None, (table.image, *table.box, table.column(_CLASS), table.column(_SPLIT))):
+        if table.header.count(column) > 1:
+            remedy = "Rename one. The size of a box may be box_width and box_height."
+            raise LabelError(file, f"it has {table.header.count(column)} columns called {column}", remedy)
     return table
 
 
-def _find_table(rows: _Rows) -> _Table | None:
-    above = []  # without a header, faulty rows must not pass for a title
-    for line, cells in islice(rows, _TITLE_ROWS):
-        names_image = Path(cells[0]).suffix.lower() in IMAGE_SUFFIXES
-        above += [(line, cells)] * names_image
-        implied = _implied_header(cells) if names_image else None
+def _find_table(text: str) -> _Table | None:
+    first_image = None  # without a header, faulty rows must not pass for a title
+    for line, cells in islice(csv_rows(text), _TITLE_ROWS):
+        implied = None
+        if _names_image(cells[0]):
+            first_image, implied = first_image or line, _implied_header(cells)
         header = implied or [_plain(cell) for cell in cells]
-        for names, box_format in _BOXES.items():
-            table = _Table(header, names.split(), box_format, chain(above if implied else [], rows))
-            if set(table.box) <= set(header) and table.column(_IMAGE):
-                return table
+        for box_format, names in _BOXES:
+            image, box = _first_of(_IMAGE, header), [_first_of(each, header) for each in names]
+            if image and all(box):
+                return _Table(text, header, (implied and first_image) or line, image, box, box_format)
     return None
 
 
@@ -106,58 +188,111 @@ def _implied_header(cells: list[str]) -> list[str] | None:
     return _TENSORFLOW if re.fullmatch(r"nntnnnn-*", kinds) else None
 
 
-def _pictures(table: _Table, box_format: str, reading: Reading) -> Iterator[Picture]:
-    image, split, ignored = table.column(_IMAGE) or "", table.column(_SPLIT), table.column(_IGNORED)
-    class_column = _class_column(table, reading)
-    prefix = "image" if "imagewidth" in table.header or "width" in table.box else ""
+def _images(table: _Table, box_format: str, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
+    class_column, deleted, angle = _class_column(table, reading), table.column(_DELETED), table.column(_ANGLE)
+    height, width = table.column(_IMAGE_HEIGHT), table.column(_IMAGE_WIDTH)
     described = _descriptions(reading) if class_column == "labelname" else {}
+    splits = {} if reading.part is None else _splits(table, reading.findings)
+    thousands = _thousands_mark(table, reading)
+    used = {table.image, *table.box, class_column, deleted, angle, height, width, table.column(_SPLIT), *_IGNORED, ""}
+    if unused := [name for name in table.header if name not in used]:
+        reading.findings.notice(f"Columns of the table that are not read: {some(unused)}.")
 
-    def shapes(cells: list[str]) -> Iterator[Shape]:
-        row = _named(table, cells)
+    def shapes(entry: tuple[list[str], _Row]) -> Iterator[Parsed]:
+        cells, row = entry[0], entry[1] | {"": ""}
         if any(cells[len(table.header) :]):
-            raise ValueError(f"it has {len(cells)} cells, not {len(table.header)}; put a name with a comma in quotes")
-        if any(row.get(column) for column in table.box):
-            name = class_name(row.get(class_column)) if class_column else "object"
-            corners = to_corners([number(row.get(column)) for column in table.box], box_format)
-            yield Shape(described.get(name, name), corners, ignored=_is_set(row.get(ignored or "")))
+            raise ValueError(f"it has {len(cells)} cells, not {len(table.header)}; put a cell with a comma in quotes")
+        name = row.get(class_column, "") if class_column else "object"
+        if flag(row.get(deleted)):
+            yield LeftOut(f"{name!r} is marked as deleted")
+        elif not any(row.get(column) for column in table.box):
+            yield without_area("no box", name)
+        elif number(row.get(angle) or 0):
+            raise ValueError(f"its {angle} has no known unit or pivot; give the four corners, as x1,y1 to x4,y4")
+        else:
+            values = [number(row.get(column, "").replace(thousands, "")) for column in table.box]
+            corners = around(values) if table.box_format == _POLYGON else to_corners(values, box_format)
+            ignored = any(row.get(column) != "-1" and flag(row.get(column)) for column in _IGNORED)  # -1: not known
+            is_rotated = table.box_format == _POLYGON and not is_upright(values)
+            yield Shape(described.get(name) or class_name(name), corners, ignored, is_rotated)
 
-    for line, cells in table.rows:
-        row = _named(table, cells)
-        is_repeated_header = _plain(row.get(image, "")) == image  # in files that were joined
-        if not is_repeated_header and not cells[0].startswith("#") and reading.part in (None, row.get(split or "", "")):
-            if not row.get(image):
-                raise ValueError(f"line {line} names no image")
-            size = recorded_size(row.get(f"{prefix}height"), row.get(f"{prefix}width"))
-            yield Picture(row[image], size, each_shape([cells], shapes, "line", line))
+    for line, cells, row in table.rows():
+        if isinstance(row, LeftOut):
+            yield row._replace(what=f"line {line}, {row.what}")
+        elif not (name := row.get(table.image)):
+            raise ValueError(f"line {line} names no image; every row needs one, also where it repeats the row above")
+        else:
+            size = recorded_size(height and row.get(height), width and row.get(width))
+            is_background = not any(row.get(column) for column in (class_column, *table.box) if column)
+            found = each_shape([] if is_background else [(cells, row)], shapes, "line", line)
+            yield LabelledImage(name, size, found, splits.get(name))
 
 
-def _class_column(table: _Table, reading: Reading) -> str | None:
-    """None if there is no other column that could be it, as for a single class."""
+def _splits(table: _Table, findings: Findings) -> dict[str, str]:
+    """Of each image. A table may give it on one of the image's rows, or once above all images of the split."""
+    if not (column := table.column(_SPLIT)):
+        return {}
+    rows = [(row.get(table.image, ""), row.get(column, "")) for _, _, row in table.rows() if isinstance(row, dict)]
+    counts = Counter(split.lower() for _, split in rows if split)
+    is_heading = bool(rows and rows[0][1]) and max(counts.values()) == 1 and len(rows) > len(counts)
+    if is_heading:
+        findings.notice(f"The column {column} names each split once, so that holds for the rows below it.")
+    spellings: dict[str, str] = {}
+    splits: dict[str, str] = {}
+    split = ""
+    for image, written in rows:
+        split = spellings.setdefault(written.lower(), written) or (split if is_heading else "")
+        if split and splits.setdefault(image, split) != split:
+            findings.add(Kind.REPEATED_IMAGE, image, f"it has rows in {split} too, but is only in {splits[image]}")
+    return splits
+
+
+def _thousands_mark(table: _Table, reading: Reading) -> str:
+    """The one that a spreadsheet has put into the boxes, or nothing. With semicolons, it may be a point."""
+    delimiter = delimiter_of(table.text)
+    for mark in ",." if delimiter == ";" else "," if delimiter != "," or '"' in table.text else "":
+        cells = (row.get(column, "") for _, _, row in table.rows() if isinstance(row, dict) for column in table.box)
+        if cell := with_thousands(cells, mark):
+            detail = f"the {'comma' if mark == ',' else 'point'} in {cell} is read as a thousands separator"
+            reading.findings.add(Kind.OPEN_CONVENTION, reading.file, f"{detail}. If it marks decimals, write {cell}0")
+            return mark
+    return ""
+
+
+def _class_column(table: _Table, reading: Reading) -> str:
+    """Empty if there is no other column that could be it, as for a single class."""
     wanted = reading.conventions.class_field
     if column := table.column(_plain(wanted) if wanted else _CLASS):
         return column
-    known = {*table.box, *f"{_IMAGE} {_IGNORED} {_SPLIT} width height imagewidth imageheight".split()}
+    known = {*table.box, *_IGNORED, *f"{_IMAGE} {_SPLIT} {_IMAGE_WIDTH} {_IMAGE_HEIGHT} {_DELETED} {_ANGLE}".split()}
     others = [name for name in table.header if name and name not in known]
     if wanted or others:
         choices = some([shell.join(shell.override("data.class_field", name)) for name in others or table.header])
         reason = f"it has no column {wanted!r}" if wanted else "no column is called class or label"
         raise LabelError(reading.file, reason, f"Name the column of the classes with one of: {choices}")
-    return None
+    return ""
 
 
 def _descriptions(reading: Reading) -> dict[str, str]:
     folders = (reading.file.parent, reading.file.parent.parent, reading.file.parent.parent / "metadata")
     files = [file for folder in folders for pattern in _DESCRIPTIONS for file in sorted(folder.glob(pattern))]
-    rows = (cells for file in files[:1] for _, cells in csv_rows(file, reading.decoder))
+    rows = (cells for file in files[:1] for _, cells in csv_rows(reading.decoder.read(file)))
     return {cells[0]: cells[1] for cells in rows if len(cells) > 1 and cells[0].startswith("/") and cells[1]}
 
 
-def _is_set(cell: str | None) -> bool:
-    return cell != "-1" and flag(cell)  # Open Images' "not known"
+def _is_comment(first_cell: str, is_image_column: bool, has_box: bool) -> bool:
+    """A class or an image's name may start with # too."""
+    if is_image_column:
+        return first_cell.startswith("# ") or not (has_box or _names_image(first_cell))
+    return not has_box
 
 
-def _named(table: _Table, cells: list[str]) -> dict[str, str]:
-    return dict(zip(table.header, cells, strict=False))
+def _names_image(cell: str) -> bool:
+    return Path(cell).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _first_of(names: str, header: list[str]) -> str:
+    return next((name for name in names.split() if name in header), "")
 
 
 def _plain(name: str) -> str:

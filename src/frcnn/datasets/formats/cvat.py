@@ -5,12 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from frcnn.datasets.formats.documents import xml_elements
-from frcnn.datasets.formats.labels import Corners, Labels, to_corners
-from frcnn.datasets.formats.outlines import around, around_ellipse, around_pairs, around_rotated
-from frcnn.datasets.formats.pictures import Picture, Shape, class_name, collect, each_shape, recorded_size
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import Decoder, LabelError, flag, number
+from frcnn.datasets.formats.geometry import Corners, around, around_ellipse, around_pairs, around_rotated, to_corners
+from frcnn.datasets.formats.labels import (
+    LabelledImage,
+    Labels,
+    LeftOut,
+    Parsed,
+    Reading,
+    Shape,
+    class_name,
+    collect,
+    each_shape,
+    recorded_size,
+    without_area,
+)
+from frcnn.datasets.formats.text import Decoder, LabelError, flag, number, numbers, xml_elements
 
 _CUBOID = [f"{axis}{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br") for axis in "xy"]
 
@@ -20,56 +29,64 @@ def recognises(file: Path, start: str) -> bool:
 
 
 def parts(file: Path, decoder: Decoder) -> list[str]:
-    return list(dict.fromkeys(image.get("subset", "") for image in _images(file, decoder)))
+    return list(filter(None, dict.fromkeys(image.get("subset", "") for image in _image_elements(file, decoder))))
 
 
 def read(reading: Reading) -> Labels:
-    return collect(reading, _pictures)
+    return collect(reading, _images)
 
 
-def _images(file: Path, decoder: Decoder) -> Iterator[Element]:
+def _image_elements(file: Path, decoder: Decoder) -> Iterator[Element]:
     for element in xml_elements(file, decoder):
-        if element.tag == "track":
-            raise LabelError(file, "it has the tracks of `CVAT for video`", "Export the task as `CVAT for images`.")
         if element.tag == "image":
             yield element
+        elif element.tag == "track" or element.get("label") is not None:
+            reason = f"it has a <{element.tag}> outside any <image>, as in `CVAT for video`"
+            raise LabelError(file, reason, "Export the task as `CVAT for images`.")
         element.clear()
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
-    for image in _images(file, reading.decoder):
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
+    for image in _image_elements(file, reading.decoder):
         subset = image.get("subset", "")
-        if reading.part in (None, subset):
-            name = "/".join(filter(None, (subset, image.get("name"))))  # a project has a folder for each subset
-            size = recorded_size(image.get("height"), image.get("width"))
-            yield Picture(name, size, each_shape(list(image), _shapes, "shape number"))
+        name = "/".join(filter(None, (subset, image.get("name"))))  # a project has a folder for each subset
+        size = recorded_size(image.get("height"), image.get("width"))
+        yield LabelledImage(name, size, each_shape(list(image), _shapes, "shape number"), subset)
 
 
-def _shapes(element: Element) -> Iterator[Shape]:
-    if element.tag == "tag":  # a label for the whole image
-        return
-    degrees = number(element.get("rotation", "0"))
-    yield Shape(
-        class_name(element.get("label")),
-        _corners(element, degrees),
-        ignored=flag(element.findtext("attribute[@name='difficult']")),
-        rotated=element.tag == "box" and degrees % 180 > 0,
-        group=element.get("group_id") if element.tag in ("polygon", "mask") else None,
-    )
+def _shapes(element: Element) -> Iterator[Parsed]:
+    name, degrees = class_name(element.get("label")), number(element.get("rotation") or 0)
+    if element.tag == "tag":
+        yield LeftOut(f"the image's tag {name!r}")
+    elif flag(element.get("outside")):
+        yield LeftOut(f"{name!r} is marked as outside the image")
+    elif element.tag in ("points", "polyline", "skeleton"):
+        yield without_area(element.tag, name)
+    else:
+        is_part = element.tag in ("polygon", "mask") and element.get("group_id") not in ("", "0")  # 0 is no group
+        yield Shape(
+            name,
+            _corners(element, degrees),
+            ignored=flag(element.findtext("attribute[@name='difficult']")),
+            rotated=element.tag == "box" and degrees % 180 > 0,
+            group=element.get("group_id") if is_part else None,
+        )
 
 
-def _corners(element: Element, degrees: float) -> Corners | None:
-    def numbers(*names: str) -> list[float]:
-        return [number(element.attrib[name]) for name in names]
+def _corners(element: Element, degrees: float) -> Corners:
+    def values(*names: str) -> list[float]:
+        return numbers(element.attrib[name] for name in names)
 
     if element.tag == "box":
-        corners = to_corners(numbers("xtl", "ytl", "xbr", "ybr"), "xyxy")
+        corners = to_corners(values("xtl", "ytl", "xbr", "ybr"), "xyxy")
         return around_rotated(corners, degrees) if degrees else corners
     if element.tag == "polygon":
         return around_pairs(point.split(",") for point in element.attrib["points"].split(";"))
     if element.tag == "ellipse":
-        x, y, radius_x, radius_y = numbers("cx", "cy", "rx", "ry")
+        x, y, radius_x, radius_y = values("cx", "cy", "rx", "ry")
         return around_ellipse(x, y, radius_x, radius_y, degrees)
     if element.tag == "mask":
-        return to_corners(numbers("left", "top", "width", "height"), "xywh")
-    return around(numbers(*_CUBOID)) if element.tag == "cuboid" else None
+        return to_corners(values("left", "top", "width", "height"), "xywh")
+    if element.tag == "cuboid":
+        return around(values(*_CUBOID))
+    raise ValueError(f"<{element.tag}> is not a shape of CVAT")

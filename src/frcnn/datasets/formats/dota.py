@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from frcnn.datasets.formats.labels import LARGEST_FRACTION, Labels
-from frcnn.datasets.formats.outlines import around, is_upright
-from frcnn.datasets.formats.pictures import Picture, Shape, collect, each_shape
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import first_line, is_number, number
+from frcnn.datasets.findings import Kind
+from frcnn.datasets.formats.geometry import around, is_upright
+from frcnn.datasets.formats.labels import LARGEST_FRACTION, LabelledImage, Labels, Reading, Shape, collect, each_line
+from frcnn.datasets.formats.text import first_line, is_number, number, numbers
 
 _HEADER = re.compile(r"(imagesource|gsd|acquisition dates?)\s*:", re.I)
 _DIFFICULTIES = ("0", "1", "2")  # tools that cut images into tiles mark a cut object 2
@@ -24,22 +23,28 @@ def recognises(file: Path, start: str) -> bool:
 
 
 def read(reading: Reading) -> Labels:
-    return collect(reading, _pictures)
+    return collect(reading, _images)
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
-    yield Picture(shapes=each_shape(reading.decoder.lines(file), _shapes, "line"))
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
+    lines = ["" if _HEADER.match(line) else line for line in reading.decoder.lines(file)]
+    if len({_has_difficulty(_fields(line)) for line in lines if line and not line.startswith("#")}) > 1:
+        detail = "only some rows end in 0, 1 or 2, which is read as the difficulty and not as a part of the class"
+        reading.findings.add(Kind.OPEN_CONVENTION, file, f"{detail}. Give every row a difficulty")
+    yield LabelledImage(shapes=each_line(lines, _shapes))
 
 
 def _shapes(line: str) -> Iterator[Shape]:
-    if not line or line.startswith("#") or _HEADER.match(line):
-        return
     fields = _fields(line)
     if len(fields) < 9:
         raise ValueError(f"it has {len(fields)} fields, not DOTA's `x1 y1 x2 y2 x3 y3 x4 y4 class difficult`")
-    points, words = [number(field) for field in fields[:8]], fields[8:]
-    difficulty = words.pop() if len(words) > 1 and words[-1] in _DIFFICULTIES else "0"
-    yield Shape(" ".join(words), around(points), ignored=difficulty != "0", rotated=not is_upright(points))
+    difficulty = fields.pop() if _has_difficulty(fields) else "0"
+    points = numbers(fields[:8])
+    yield Shape(" ".join(fields[8:]), around(points), ignored=difficulty != "0", rotated=not is_upright(points))
+
+
+def _has_difficulty(fields: list[str]) -> bool:
+    return len(fields) > 9 and fields[-1] in _DIFFICULTIES
 
 
 def _fields(line: str) -> list[str]:

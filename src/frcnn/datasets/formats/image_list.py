@@ -1,12 +1,13 @@
 """One list with a line for each image, `path x1,y1,x2,y2,class ...` in pixels, as Keras YOLO takes it."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from frcnn.datasets.formats.labels import Labels, LabelsBuilder, to_corners
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, number, quoted
-from frcnn.datasets.formats.yolo import class_of, declare
+from frcnn.datasets.formats.geometry import to_corners
+from frcnn.datasets.formats.labels import LabelledImage, Labels, LeftOut, Reading, Shape, collect, comment, each_shape
+from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, is_number, numbers, quoted
+from frcnn.datasets.images import IMAGE_SUFFIXES
 
 _NUMBER = r"(?:[-+]?[\d.]+(?:e[-+]?\d+)?|nan|-?inf)"
 _BOX = re.compile(rf"(?<=\s)((?:{_NUMBER},\s*){{4}})([^\s,]+)(?=\s|$)", re.I)
@@ -17,24 +18,28 @@ def recognises(file: Path, start: str) -> bool:
 
 
 def read(reading: Reading) -> Labels:
-    builder = LabelsBuilder("pixels", reading.conventions.box_format or "xyxy")
-    names = reading.class_names(reading.file.parent)
-    declare(names, builder)
-    images: dict[str, int] = {}
-    for position, line in enumerate(reading.decoder.lines(reading.file, MAX_DATASET_FILE_BYTES), 1):
-        if not line or line.startswith("#"):
-            continue
+    labels = Labels(box_format=reading.conventions.box_format or "xyxy")
+    for class_id, name in reading.class_names(reading.file.parent).by_number.items():
+        labels.add_class(name, class_id)
+    return collect(reading, _images, labels, row_by_row=True)  # some lists give each box a line of its own
+
+
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
+    names = reading.class_names(file.parent)
+
+    def shapes(boxes: str) -> Iterator[Shape]:
+        if stray := _BOX.sub("", boxes).strip():
+            raise ValueError(f"{quoted(stray)} is not x1,y1,x2,y2,class")
+        for box, field in _BOX.findall(boxes):
+            name, class_id = names.look_up(field) if is_number(field) else (field, None)
+            corners = to_corners(numbers(box.split(",")[:4]), reading.conventions.box_format or "xyxy")
+            yield Shape(name, corners, class_id=class_id)
+
+    for position, line in enumerate(reading.decoder.lines(file, MAX_DATASET_FILE_BYTES), 1):
         start = re.search(rf"\s{_NUMBER},", line, re.I)
-        name, rest = (line[: start.start()], line[start.start() :]) if start else (line, "")
+        name, boxes = (line[: start.start()], [line[start.start() :]]) if start else (line, [])
         name = name.strip().strip('"')
-        if name not in images:  # some lists give each box a line of its own
-            images[name] = builder.add_image(name)
-        try:
-            if stray := _BOX.sub("", rest).strip():
-                raise ValueError(f"{quoted(stray)} is not x1,y1,x2,y2,class")
-            for numbers, class_field in _BOX.findall(rest):
-                corners = to_corners([number(each) for each in numbers.split(",")[:4]], builder.labels.box_format)
-                builder.add_box(images[name], class_of(class_field, names, builder), corners)
-        except ValueError as error:
-            builder.labels.faults.setdefault(images[name], f"line {position}: {error}")
-    return builder.build()
+        if line.startswith("# ") or (line.startswith("#") and Path(name).suffix.lower() not in IMAGE_SUFFIXES):
+            yield LeftOut(f"line {position}, {comment(line).what}")
+        elif line:
+            yield LabelledImage(name, shapes=each_shape(boxes, shapes, "line", position))

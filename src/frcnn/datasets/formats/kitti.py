@@ -1,45 +1,44 @@
 """KITTI: a text file for each image. A row is a class and 14 numbers, of which four are a box's corners in pixels."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from frcnn.datasets.formats.labels import LARGEST_FRACTION, Labels, to_corners
-from frcnn.datasets.formats.pictures import Picture, Shape, collect, each_shape
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import first_line, is_number, number
+from frcnn.datasets.formats.geometry import to_corners
+from frcnn.datasets.formats.labels import LARGEST_FRACTION, LabelledImage, Labels, Reading, Shape, collect, each_line
+from frcnn.datasets.formats.text import first_line, is_number, numbers
 
-_NUMBERS = (14, 15)  # results have a score at the end
 _BOX = slice(3, 7)  # after truncation, occlusion and the viewing angle
-_UNLABELLED = "dontcare"
 
 
 def recognises(file: Path, start: str) -> bool:
-    _, numbers = _parted(first_line(start))
-    if len(numbers) not in _NUMBERS:
-        return False
-    truncation, occlusion = numbers[:2]
-    return abs(truncation) <= 2 and occlusion in (-1, 0, 1, 2, 3) and max(numbers[_BOX]) > LARGEST_FRACTION
+    with suppress(ValueError):
+        _, values = _parse(first_line(start) or start.strip().partition("\n")[0])  # a class may start with #
+        return values[1] in (-1, 0, 1, 2, 3) and max(values[_BOX]) > LARGEST_FRACTION
+    return False
 
 
 def read(reading: Reading) -> Labels:
-    return collect(reading, _pictures, box_format=reading.conventions.box_format or "xyxy")
+    return collect(reading, _images, Labels(box_format=reading.conventions.box_format or "xyxy"))
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
     def shapes(line: str) -> Iterator[Shape]:
-        name, numbers = _parted(line)
-        if not name or name.startswith("#"):
-            return
-        if len(numbers) not in _NUMBERS:
-            raise ValueError(f"it ends in {len(numbers)} numbers, where KITTI has a class and 14")
-        corners = to_corners(numbers[_BOX], reading.conventions.box_format or "xyxy")
-        yield Shape(None if name.lower() == _UNLABELLED else name, corners)
+        name, values = _parse(line)
+        corners = to_corners(values[_BOX], reading.conventions.box_format or "xyxy")
+        yield Shape(None if name.lower() == "dontcare" else name, corners)
 
-    yield Picture(shapes=each_shape(reading.decoder.lines(file), shapes, "line"))
+    yield LabelledImage(shapes=each_line(reading.decoder.lines(file), shapes))
 
 
-def _parted(line: str) -> tuple[str, list[float]]:
-    """The class, which may be several words, and the numbers after it."""
+def _parse(line: str) -> tuple[str, list[float]]:
+    """The class and the numbers. The class may end in a number, and a score may follow, so the values must tell."""
     fields = line.split()
     words = max((position for position, field in enumerate(fields, 1) if not is_number(field)), default=1)
-    return " ".join(fields[:words]), [number(field) for field in fields[words:]]
+    count = max(len(fields) - words, 0)
+    rows = [(" ".join(fields[:-length]), numbers(fields[-length:])) for length in (14, 15) if length <= count]
+    rows = [(name, values) for name, values in rows if abs(values[0]) <= 2]
+    if not rows:
+        raise ValueError(f"it ends in {count} numbers, where KITTI has a class and 14 that start with the truncation")
+    # Without its first number, a row with a score has the object's height in metres as the bottom of its box.
+    return next((row for row in rows if row[1][3] < row[1][5] and row[1][4] < row[1][6]), rows[-1])

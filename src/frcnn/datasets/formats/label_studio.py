@@ -2,112 +2,217 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from frcnn.datasets.findings import Kind
-from frcnn.datasets.formats.documents import json_items
-from frcnn.datasets.formats.labels import Corners, Labels
-from frcnn.datasets.formats.outlines import around_ellipse, around_pairs
-from frcnn.datasets.formats.pictures import Picture, Shape, class_name, collect, each_shape, placed, recorded_size
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import number
+from frcnn.datasets.formats.geometry import Corners, around_ellipse, around_pairs
+from frcnn.datasets.formats.labels import (
+    LabelledImage,
+    Labels,
+    LeftOut,
+    Parsed,
+    Reading,
+    Shape,
+    class_field,
+    class_name,
+    collect,
+    each_shape,
+    placed,
+    recorded_size,
+    without_area,
+)
+from frcnn.datasets.formats.text import LabelError, json_items, number, numbers, quoted
 from frcnn.datasets.images import IMAGE_SUFFIXES
 
-_Region = dict[str, Any]
-_GEOMETRY = {"x", "points", "rle"}
+_Result = dict[str, Any]  # what one control says about one region, with its `value` merged in
+_GEOMETRY = ("x", "y", "width", "height", "radiusX", "radiusY", "rotation", "points", "vertices", "rle")
+_NOT_REGIONS = ("choices", "taxonomy", "textarea", "rating", "number", "datetime", "relation", "pairwise", "ranker")
+_BOOKKEEPING = ("created_at", "updated_at", "annotator")  # the text that JSON-MIN adds to a task
+
+
+class _Task(NamedTuple):
+    image: str
+    regions: list[list[_Result]] | None  # None if nobody has finished it
+    annotations: int
+    has_loose_answers: bool = False  # JSON-MIN gives a region's Choice without saying which region it is
 
 
 def recognises(file: Path, start: str) -> bool:
     has_tasks = re.search(r'"(annotations|completions)"\s*:\s*\[', start) and re.search(r'"(result|data)"\s*:', start)
-    has_regions = re.search(r'"((rectangle|polygon|ellipse)labels|original_width)"', start)
+    has_regions = re.search(r'"((rectangle|polygon|ellipse|vector)labels|original_width)"', start)
     return start.lstrip().startswith("[") and bool(has_tasks or has_regions)
 
 
 def read(reading: Reading) -> Labels:
-    return collect(reading, _pictures, unit="fractions")
+    return collect(reading, _images, Labels("fractions"))
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
-    """A task that nobody has finished is left out: its image may show objects."""
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
+    @cache
+    def class_control(drawn_with: str) -> str | None:
+        """For the regions that have no label: the control that gives others like them their class, if any."""
+        labels: dict[str, object] = {}
+        choices: dict[str, object] = {}
+        has_loose_answers = False
+        for task in _tasks(file, reading):
+            has_loose_answers |= task.has_loose_answers
+            for region in (each for each in task.regions or () if _control(each[0]) == drawn_with):
+                labels |= {_control(each): names[0] for each in region if (names := _labels(each))}
+                choices |= {_control(each): names[0] for each in region if (names := _choices(each))}
+        if has_loose_answers and not labels:
+            reason = "its regions have no labels, and JSON-MIN does not say which region a Choice belongs to"
+            raise LabelError(file, reason, "Export the project as JSON.")
+        return class_field(labels or choices, file, reading)
+
+    def shapes(region: list[_Result]) -> Iterator[Parsed]:
+        first, control = region[0], reading.conventions.class_field
+        if not first.keys() & _GEOMETRY and (first.get("type") in _NOT_REGIONS or "start" in first):
+            yield LeftOut(f"{quoted(first.get('from_name') or first['type'])}, which is no region of the image")
+            return
+        corners = _corners(first)
+        names = [name for each in region for name in _labels(each)]
+        if control or not (names or any(key.endswith("labels") for key in first)):
+            control = control or class_control(_control(first))
+            answers = (_labels(each) or _choices(each) for each in region if _control(each) == control)
+            names = next(answers, []) if control else [_control(first)]  # a control without labels draws one class
+        if corners is None:
+            yield without_area(first.get("type", "point or line"), names[0] if names else "")
+            return
+        is_rotated = "height" in first and number(first.get("rotation") or 0) % 180 > 0
+        yield from (Shape(name, corners, rotated=is_rotated) for name in dict.fromkeys(map(class_name, names or [""])))
+
     named = set()
+    for task in _tasks(file, reading):
+        if task.regions is None:  # its image may show objects
+            yield LeftOut(f"{task.image} has no finished annotation", Kind.UNUSED_IMAGE)
+            continue
+        if task.annotations > 1 or task.image in named:
+            reading.findings.add(Kind.SEVERAL_ANNOTATIONS, task.image, f"in {file}")
+        if task.image not in named:
+            named.add(task.image)
+            first = next((region[0] for region in task.regions if "original_width" in region[0]), {})
+            size = recorded_size(first.get("original_height"), first.get("original_width"))
+            yield LabelledImage(task.image, size, each_shape(task.regions, shapes, "region number"))
+
+
+def _tasks(file: Path, reading: Reading) -> Iterator[_Task]:
     for position, task in enumerate(json_items(file, reading.decoder, "Label Studio's JSON"), 1):
         with placed(f"task number {position}"):
-            name = _image_name(task["data"] if isinstance(task.get("data"), dict) else task)
-            versions = _annotations(task)
-            if versions and (len(versions) > 1 or name in named):
-                reading.findings.add(Kind.SEVERAL_ANNOTATIONS, name, f"in {file}")
-            if versions and name not in named:
-                named.add(name)
-                regions = versions[-1]
-                first = regions[0] if regions else {}
-                size = recorded_size(first.get("original_height"), first.get("original_width"))
-                yield Picture(name, size, each_shape(regions, _shapes, "region number"))
+            yield _full_task(task) if isinstance(task.get("data"), dict) else _minimal_task(task)
 
 
-def _image_name(data: dict[str, Any]) -> str:
-    """From an upload's path, the address of a local file, or a signed URL."""
-    texts = (unquote(value) if "?d=" in value else value for value in data.values() if isinstance(value, str))
-    names = [text.partition("?d=")[2] or text.partition("?")[0] for text in texts]
-    images = [name for name in names if Path(name).suffix.lower() in IMAGE_SUFFIXES]
-    if "image" in data and isinstance(data["image"], str):
-        return _image_name({"": data["image"]}) if images else data["image"]
-    if not images:
-        raise ValueError("its data names no image")
-    return images[0]
-
-
-def _annotations(task: dict[str, Any]) -> list[list[_Region]]:
-    """The regions of each finished annotation, the best last. A model's predictions are none."""
-    annotations = task.get("annotations", task.get("completions"))
-    if not isinstance(task.get("data"), dict):  # JSON-MIN has the regions under the name of their control
-        values = (each for value in task.values() if isinstance(value, list) for each in value)
-        regions = [each for each in values if isinstance(each, dict) and _GEOMETRY & each.keys()]
-        return [regions] if regions or task.get("annotation_id") else []
-    done = [each for each in annotations or () if not each.get("was_cancelled") and not each.get("skipped")]
-    done.sort(key=lambda each: (bool(each.get("ground_truth")), str(each.get("updated_at"))))
-    return [_regions(each["result"]) for each in done]
-
-
-def _regions(results: list[dict[str, Any]]) -> list[_Region]:
-    """Results with one id are one region: a shape may have its class in another."""
-    regions: dict[object, _Region] = {}
-    for position, result in enumerate(results):
-        key = str(result["id"]) if result.get("id") else position
-        regions.setdefault(key, {}).update(result | result.get("value", {}))
-    shaped = [region for region in regions.values() if _GEOMETRY & region.keys()]
-    if len({(str(region.get("to_name")), str(region.get("item_index"))) for region in shaped}) > 1:
+def _full_task(task: dict[str, Any]) -> _Task:
+    """With its best annotation: the ground truth, or else the latest. A model's predictions are none."""
+    annotations = task.get("annotations", task.get("completions")) or ()
+    done = [each for each in annotations if not each.get("was_cancelled") and not each.get("skipped")]
+    if not done:
+        return _Task(_image_name(task["data"]), None, 0)
+    best = max(reversed(done), key=lambda each: (bool(each.get("ground_truth")), str(each.get("updated_at"))))
+    regions: dict[object, list[_Result]] = defaultdict(list)  # results with one id are one region
+    for position, result in enumerate(best["result"]):
+        regions[str(result["id"]) if result.get("id") else position].append(result | result.get("value", {}))
+    for region in regions.values():
+        region.sort(key=lambda each: (not each.keys() & _GEOMETRY, each.get("type") in (*_NOT_REGIONS, "labels")))
+    drawn = (region[0] for region in regions.values() if region[0].keys() & _GEOMETRY)
+    targets = {(str(each.get("to_name")), str(each.get("item_index"))) for each in drawn}
+    if len(targets) > 1:
         raise ValueError("it has regions on several images, which is not read; export the project as COCO")
-    return shaped
+    return _Task(_image_name(task["data"], *(name for name, _ in targets)), list(regions.values()), len(done))
 
 
-def _shapes(region: _Region) -> Iterator[Shape]:
+def _minimal_task(task: dict[str, Any]) -> _Task:
+    """JSON-MIN lists the regions under each control's name and without ids, so equal shapes are one region."""
+    image, has_loose_answers = _image_name(task), False
+    regions: dict[object, list[_Result]] = defaultdict(list)
+    for control, value in task.items():
+        seen: Counter[str] = Counter()
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, dict) and each.keys() & {"x", "points", "vertices", "rle", "original_width"}:
+                shape = repr([each.get(key) for key in _GEOMETRY])
+                seen[shape] += 1
+                regions[shape, seen[shape]].append(each | {"from_name": control})
+            elif isinstance(each, str) and control not in _BOOKKEEPING:
+                has_loose_answers |= not _is_image(_file_name(each))
+    is_done = bool(regions or task.get("annotation_id"))
+    return _Task(image, list(regions.values()) if is_done else None, 1, has_loose_answers)
+
+
+def _image_name(data: dict[str, Any], drawn_on: str = "") -> str:
+    names = {key: _file_name(value) for key, value in data.items() if isinstance(value, str)}
+    images = {key: name for key, name in names.items() if _is_image(name)}
+    if name := images.get(drawn_on) or images.get("image") or data.get("image"):
+        return str(name)
+    if len(set(images.values())) != 1:
+        raise ValueError(f"its data names {len(images) or 'no'} images, not one; export the project as COCO")
+    return images.popitem()[1]
+
+
+def _file_name(address: str) -> str:
+    """From an upload's path, the address of a local file, or a signed URL."""
+    return unquote(address.partition("?d=")[2]) or address.partition("?")[0]
+
+
+def _is_image(name: str) -> bool:
+    return Path(name).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _control(result: _Result) -> str:
+    return str(result.get("from_name", ""))
+
+
+def _labels(result: _Result) -> list[object]:
+    return [name for key, value in result.items() if key.endswith("labels") for name in _listed(value)]
+
+
+def _choices(result: _Result) -> list[object]:
+    """A taxonomy gives the path to each of its choices."""
+    return _listed(result.get("choices")) + [path[-1] for path in result.get("taxonomy") or ()]
+
+
+def _listed(value: Any) -> list[object]:
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+def _corners(region: _Result) -> Corners | None:
+    """In fractions; None for a point or a line. Shapes are turned in pixels, so the image's proportions matter."""
+    degrees = number(region.get("rotation") or 0)
+    ratio = number(region["original_width"]) / (number(region["original_height"]) or math.nan) if degrees else 1
     if "rle" in region:
         raise ValueError("it is a brush mask, which is not read; export the project as COCO")
-    names = [name for key, value in region.items() if key.endswith("labels") for name in value or ()]
-    if not names and region.get("type") in ("rectangle", "polygon", "ellipse", "keypoint"):
-        names = [region["from_name"]]  # a control without labels draws one class
-    degrees = number(region.get("rotation") or 0)
-    for name in dict.fromkeys(map(class_name, names or [None])):
-        yield Shape(name, _corners(region, degrees), rotated="height" in region and degrees % 180 > 0)
-
-
-def _corners(region: _Region, degrees: float) -> Corners | None:
-    """In fractions. Shapes are turned in pixels, so the image's proportions matter."""
-    ratio = number(region["original_width"]) / (number(region["original_height"]) or math.nan) if degrees else 1
-    if "points" in region:
-        x1, y1, x2, y2 = around_pairs(region["points"])
-        return x1 / 100, y1 / 100, x2 / 100, y2 / 100
-    x, y = number(region["x"]) * ratio, number(region["y"])
-    if "radiusX" in region:
-        x1, y1, x2, y2 = around_ellipse(x, y, number(region["radiusX"]) * ratio, number(region["radiusY"]), degrees)
-    elif "height" in region:  # turned clockwise about its top left corner
+    if "points" in region or "vertices" in region:
+        if "vertices" in region and not region.get("closed"):
+            return None
+        ratio, box = 1, around_pairs(region["points"] if "points" in region else _curve(region["vertices"]))
+    elif "radiusX" in region:
+        x, y, radius_x, radius_y = numbers(region[key] for key in ("x", "y", "radiusX", "radiusY"))
+        box = around_ellipse(x * ratio, y, radius_x * ratio, radius_y, degrees)
+    elif "height" in region or "rectangle" in str(region.get("type")):  # turned clockwise about its top left corner
+        x, y, width, height = numbers(region[key] for key in ("x", "y", "width", "height"))
         cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-        offsets = [(a, b) for a in (0, number(region["width"]) * ratio) for b in (0, number(region["height"]))]
-        x1, y1, x2, y2 = around_pairs((x + a * cos - b * sin, y + a * sin + b * cos) for a, b in offsets)
-    else:
+        offsets = [(a, b) for a in (0, width * ratio) for b in (0, height)]
+        box = around_pairs((x * ratio + a * cos - b * sin, y + a * sin + b * cos) for a, b in offsets)
+    elif "x" in region:
         return None
+    else:
+        raise ValueError(f"its type {quoted(region.get('type'))} is not read; draw it as a rectangle or a polygon")
     ratio = ratio or math.nan
-    return x1 / ratio / 100, y1 / 100, x2 / ratio / 100, y2 / 100
+    return box[0] / ratio / 100, box[1] / 100, box[2] / ratio / 100, box[3] / 100
+
+
+def _curve(vertices: list[dict[str, Any]]) -> Iterator[tuple[float, float]]:
+    """Points along a closed path. A Bézier vertex has a control point before it and one after it."""
+
+    def point(vertex: dict[str, Any], control: str = "") -> complex:
+        chosen = (vertex.get("isBezier") and vertex.get(control)) or vertex
+        return complex(number(chosen["x"]), number(chosen["y"]))
+
+    for start, end in zip(vertices, vertices[1:] + vertices[:1], strict=True):
+        a, b, c, d = point(start), point(start, "controlPoint2"), point(end, "controlPoint1"), point(end)
+        for t in (step / 32 for step in range(1 if (b, c) == (a, d) else 32)):
+            along = (1 - t) ** 3 * a + 3 * (1 - t) ** 2 * t * b + 3 * (1 - t) * t**2 * c + t**3 * d
+            yield along.real, along.imag

@@ -11,9 +11,10 @@ import msgspec
 import yaml
 
 from frcnn.datasets.findings import Findings, Kind
-from frcnn.datasets.formats.text import Decoder, LabelError, peek
+from frcnn.datasets.formats.text import Decoder, LabelError, is_number, number, peek, quoted
 
 _MAX_YAML_BYTES = 4 << 20
+_MAX_CLASS_NUMBER = 100_000
 _NAME_LIST = re.compile(r".*\.(names|labels)|(.*[_-])?(classes|class_?names|class_list)\.txt|(labels|names)\.txt", re.I)
 _NOTES = "notes.json"  # Label Studio's, which has each class's number
 _ANY_OTHER = 4  # the rank of a file of names that no tool writes by default
@@ -23,6 +24,16 @@ class ClassNames(NamedTuple):
     file: Path | None  # None: the classes go by their numbers
     by_number: dict[int, str]
     has_keypoints: bool = False
+
+    def look_up(self, field: str) -> tuple[str, int]:
+        """The name and the number of the class in a row."""
+        value = number(field)
+        if not (0 <= value < _MAX_CLASS_NUMBER and value.is_integer()):
+            raise ValueError(f"{quoted(field)} is not a class number")
+        class_id = int(value)
+        if self.file is not None and class_id not in self.by_number:
+            raise ValueError(f"class {class_id} has no name in {self.file}, which ends at class {max(self.by_number)}")
+        return self.by_number.get(class_id, str(class_id)), class_id
 
 
 class NameFiles:
@@ -65,7 +76,7 @@ class NameFiles:
         return names
 
     def _read(self, file: Path) -> ClassNames:
-        names = (_from_list if is_name_list(file.name) else _from_yaml)(file, self._decoder)
+        names = _from_list(file, self._decoder) if is_name_list(file.name) else self._from_yaml(file)
         if not names.by_number:
             raise LabelError(file, "it names no class")
         notes = file.with_name(_NOTES)
@@ -76,6 +87,35 @@ class NameFiles:
                 return ClassNames(notes, noted)
             self._findings.add(Kind.CONFLICTING_NAMES, notes, f"{file} is used")
         return names
+
+    def _from_yaml(self, file: Path) -> ClassNames:
+        settings = read_yaml(file, self._decoder)
+        names = settings.get("names")
+        if isinstance(names, str) and is_name_list(Path(names).name):
+            return _from_list(file.parent / Path(names).name, self._decoder)
+        pairs = names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else ()
+        by_number = {}
+        for key, name in pairs:
+            if not re.fullmatch(r"\d{1,9}", str(key).strip()) or not isinstance(name, str):
+                raise LabelError(file, "`names` is neither a list of names nor lines of `number: name`")
+            by_number[int(key)] = name.strip() or str(key)
+        if isinstance(count := settings.get("nc"), str) and is_number(count) and number(count) != len(by_number):
+            detail = f"nc is {count}, but `names` has {len(by_number)}. Is a name or a comma missing?"
+            self._findings.add(Kind.CONFLICTING_NAMES, file, detail)
+        return ClassNames(file, dict(sorted(by_number.items())), "kpt_shape" in settings)
+
+
+class _Loader(yaml.BaseLoader):
+    """Refuses a class number that is given twice, of which YAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key.value, str) and key.value.isdecimal():
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"class {key.value} is named twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
 
 
 def may_name_classes(file_name: str) -> bool:
@@ -100,7 +140,7 @@ def read_yaml(file: Path, decoder: Decoder) -> dict[str, Any]:
     """Every value stays text, so that classes called `no`, `007` or `1.10` keep their names."""
     text = decoder.read(file, _MAX_YAML_BYTES)
     try:
-        content = yaml.load(text.replace("\t", " "), Loader=yaml.BaseLoader)
+        content = yaml.load(text.replace("\t", " "), Loader=_Loader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "invalid characters"
         raise LabelError(file, f"malformed YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}") from None
@@ -124,24 +164,13 @@ def _from_notes(file: Path, decoder: Decoder) -> dict[int, str]:
 
 
 def _from_list(file: Path, decoder: Decoder) -> ClassNames:
+    """A class's number is its line. Tools differ on whether an empty line or a comment counts."""
     lines = decoder.lines(file)
-    while lines and not lines[-1]:
+    while lines and (not lines[-1] or lines[-1].startswith("# ")):
         lines.pop()
-    if "" in lines:
-        reason = f"line {lines.index('') + 1} is empty, so the numbers of the classes below it are uncertain"
-        raise LabelError(file, reason, "Remove the line, or give it a name.")
+    for position, line in enumerate(lines, 1):
+        if not line or line.startswith("# "):
+            what = f"line {position} is {'a comment' if line else 'empty'}"
+            reason = f"{what}, so the numbers of the classes below it are uncertain"
+            raise LabelError(file, reason, "Remove the line, or make it a name.")
     return ClassNames(file, dict(enumerate(lines)))
-
-
-def _from_yaml(file: Path, decoder: Decoder) -> ClassNames:
-    settings = read_yaml(file, decoder)
-    names = settings.get("names")
-    if isinstance(names, str) and is_name_list(Path(names).name):
-        return _from_list(file.parent / Path(names).name, decoder)
-    pairs = names.items() if isinstance(names, dict) else enumerate(names) if isinstance(names, list) else None
-    by_number = {}
-    for key, name in pairs or ():
-        if not re.fullmatch(r"\d{1,9}", str(key).strip()) or not isinstance(name, str):
-            raise LabelError(file, "`names` is neither a list of names nor lines of `number: name`")
-        by_number[int(key)] = name.strip() or str(key)
-    return ClassNames(file, dict(sorted(by_number.items())), "kpt_shape" in settings)

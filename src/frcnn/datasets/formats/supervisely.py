@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,14 +13,21 @@ from typing import Any
 import msgspec
 from PIL import Image
 
-from frcnn.datasets.formats.documents import read_json
-from frcnn.datasets.formats.labels import Corners, Labels, to_corners
-from frcnn.datasets.formats.outlines import around_pairs
-from frcnn.datasets.formats.pictures import Picture, Shape, class_name, collect, each_shape, recorded_size
-from frcnn.datasets.formats.reading import Reading
-from frcnn.datasets.formats.text import number, quoted
+from frcnn.datasets.formats.geometry import Corners, around_pairs, around_rotated, to_corners
+from frcnn.datasets.formats.labels import (
+    LabelledImage,
+    Labels,
+    Parsed,
+    Reading,
+    Shape,
+    class_name,
+    collect,
+    each_shape,
+    recorded_size,
+    without_area,
+)
+from frcnn.datasets.formats.text import number, numbers, quoted, read_json
 
-_WITHOUT_AREA = ("point", "line", "graph")
 _PNG_HEADER = 4096  # bytes that hold all before the pixels
 
 
@@ -29,33 +37,38 @@ class _Document(msgspec.Struct):
 
 
 def recognises(file: Path, start: str) -> bool:
-    return bool(re.search(r'"objects"\s*:\s*\[', start)) and '"classTitle"' in start and '"framesCount"' not in start
+    keys = (r'"objects"\s*:\s*\[', r'"classTitle"|"objects"\s*:\s*\[\s*\]', r'"classTitle"|"tags"')
+    return all(re.search(key, start) for key in keys) and '"framesCount"' not in start
 
 
 def read(reading: Reading) -> Labels:
-    return collect(reading, _pictures)
+    return collect(reading, _images)
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
     document = read_json(file, reading.decoder, _Document, "Supervisely's JSON")
     size = recorded_size(document.size.get("height"), document.size.get("width"))
-    yield Picture(size=size, shapes=each_shape(document.objects, _shapes))
+    yield LabelledImage(size=size, shapes=each_shape(document.objects, _shapes))
 
 
-def _shapes(figure: dict[str, Any]) -> Iterator[Shape]:
-    yield Shape(class_name(figure["classTitle"]), _corners(figure))
-
-
-def _corners(figure: dict[str, Any]) -> Corners | None:
-    kind = figure.get("geometryType")  # old exports have none
-    if kind in _WITHOUT_AREA:
-        return None
-    if figure.get("bitmap"):  # cropped to the object, with its top left corner at `origin`
-        left, top = map(number, figure["bitmap"]["origin"])
-        return to_corners((left, top, *_bitmap_size(figure["bitmap"]["data"])), "xywh")
-    if kind not in (None, "rectangle", "polygon"):
+def _shapes(figure: dict[str, Any]) -> Iterator[Parsed]:
+    name, kind = class_name(figure["classTitle"]), figure.get("geometryType")  # old exports have none
+    if kind in ("point", "line", "graph"):
+        yield without_area(kind, name)
+    elif figure.get("bitmap"):  # cropped to the object, with its top left corner at `origin`
+        origin, size = numbers(figure["bitmap"]["origin"]), _bitmap_size(figure["bitmap"]["data"])
+        yield Shape(name, to_corners((*origin, *size), "xywh"))
+    elif kind == "oriented_bbox":
+        degrees = math.degrees(number(figure["angle"]))
+        yield Shape(name, around_rotated(_around_pixels(figure["points"]), degrees), rotated=degrees % 180 > 0)
+    elif kind in (None, "rectangle", "polygon"):
+        yield Shape(name, _around_pixels(figure["points"]["exterior"]))
+    else:
         raise ValueError(f"its geometryType {quoted(kind)} is not read; convert the class to rectangles")
-    x1, y1, x2, y2 = around_pairs(figure["points"]["exterior"])
+
+
+def _around_pixels(points: list[Any]) -> Corners:
+    x1, y1, x2, y2 = around_pairs(points)
     return x1, y1, x2 + 1, y2 + 1
 
 

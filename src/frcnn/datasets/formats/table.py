@@ -1,4 +1,4 @@
-"""Every format that is read. To add one, write its module and give it a row here."""
+"""Every format that is read. To add one, write its module and give it a row here: docs/formats.md has an example."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +19,7 @@ from frcnn.datasets.formats import (
     voc,
     yolo,
 )
-from frcnn.datasets.formats.labels import Labels
-from frcnn.datasets.formats.reading import Evidence, Reading, Verdict
+from frcnn.datasets.formats.labels import Evidence, Labels, Reading, Verdict
 from frcnn.datasets.formats.text import Decoder, peek
 
 IMAGE, SPLIT, EITHER = {"image"}, {"split"}, {"image", "split"}  # what one file holds
@@ -50,7 +49,7 @@ FORMATS = {
     "labelstudio": Format("Label Studio", ".json", SPLIT, label_studio.recognises, label_studio.read),
     "via": Format("VIA", ".json .csv", SPLIT, via.recognises, via.read),
     "createml": Format("Create ML", ".json", EITHER, create_ml.recognises, create_ml.read),
-    "csv": Format("CSV", ".csv .tsv", SPLIT, csv_table.recognises, csv_table.read, parts=csv_table.parts),
+    "csv": Format("CSV", ".csv .tsv", SPLIT, csv_table.recognises, csv_table.read, csv_table.settle, csv_table.parts),
     "supervisely": Format(
         "Supervisely", ".json", IMAGE, supervisely.recognises, supervisely.read, project_file="meta.json"
     ),

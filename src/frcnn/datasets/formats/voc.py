@@ -1,25 +1,40 @@
-"""PASCAL VOC XML: one file for each image. The challenge counts pixels from 1, but many tools count from 0."""
+"""PASCAL VOC XML, with the dialects of roLabelImg and MIT's LabelMe: one file for each image.
 
+The challenge counts a <bndbox> from 1, but many tools count from 0. Polygons and rotated boxes always count from 0.
+"""
+
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from frcnn.datasets.formats.documents import read_xml
-from frcnn.datasets.formats.labels import Labels, to_corners
-from frcnn.datasets.formats.outlines import around, around_rotated
-from frcnn.datasets.formats.pictures import Picture, Shape, collect, each_shape, recorded_size
-from frcnn.datasets.formats.reading import Evidence, Reading, Verdict
-from frcnn.datasets.formats.text import flag, number
+from frcnn.datasets.formats.geometry import Corners, around, around_rotated, to_corners
+from frcnn.datasets.formats.labels import (
+    Evidence,
+    LabelledImage,
+    Labels,
+    LeftOut,
+    Parsed,
+    Reading,
+    Shape,
+    Verdict,
+    collect,
+    each_shape,
+    recorded_size,
+    without_area,
+)
+from frcnn.datasets.formats.text import flag, is_number, number, numbers, read_xml
 
 OUR_DATABASE = "frcnn"  # in the files that we write, which count from 1 even where they have fractions
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_WITHOUT_AREA = ("point", "points", "keypoints", "line", "polyline")
+_NOT_SHAPES = ("attributes", "actions", "part", "parts", *_WITHOUT_AREA)
 
 
 def recognises(file: Path, start: str) -> bool:
-    return bool(re.search(r"<(\w+:)?(annotation|bndbox)[\s>/]", start[:4096], re.I)) and not re.search(
-        r"<image\s[^>]*name=", start
-    )
+    is_cvat = re.search(r"<image\s[^>]*name=", start)
+    return bool(re.search(r"<(\w+:)?(annotation|bndbox)[\s>/]", start[:4096], re.I)) and not is_cvat
 
 
 def settle(evidence: Evidence) -> Verdict | None:
@@ -39,42 +54,88 @@ def settle(evidence: Evidence) -> Verdict | None:
 
 def read(reading: Reading) -> Labels:
     conventions = reading.conventions
-    box_format = conventions.box_format or "xyxy"
-    return collect(reading, _pictures, unit="pixels" if conventions.voc_origin == 0 else "voc", box_format=box_format)
+    labels = Labels("pixels" if conventions.voc_origin == 0 else "voc", conventions.box_format or "xyxy")
+    return collect(reading, _images, labels)
 
 
-def _pictures(file: Path, reading: Reading) -> Iterator[Picture]:
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
     root = read_xml(file, reading.decoder)
-    if root.tag != "annotation" and root.find("object") is None:
+    if root.tag != "annotation" and root.find(".//object") is None:
         raise ValueError(f"it is not VOC XML: its outer tag is <{root.tag}>, not <annotation>")
-    box_format = reading.conventions.box_format or "xyxy"
-    shapes = list(each_shape(root.iter("object"), lambda element: _shapes(element, box_format)))
-    if not shapes and root.find(".//bndbox") is not None and root.find(".//object") is None:
-        raise ValueError("it has a <bndbox> but no <object>")
-    if shapes and reading.conventions.voc_origin is None:
-        reading.evidence.update(_signs_of_origin(root, shapes))
-    size = recorded_size(root.findtext("size/height"), root.findtext("size/width"))
-    yield Picture((root.findtext("filename") or "").strip(), size, shapes)
+    objects = [element for element in root.iter() if _is_object(element)]
+    shapes = list(each_shape(objects, lambda element: _shapes(element, reading)))
+    if reading.conventions.voc_origin is None:
+        reading.evidence.update(_signs_of_origin(root, objects))
+    height = root.findtext("size/height") or root.findtext("imagesize/nrows")
+    width = root.findtext("size/width") or root.findtext("imagesize/ncols")
+    yield LabelledImage((root.findtext("filename") or "").strip(), recorded_size(height, width), shapes)
 
 
-def _shapes(element: Element, box_format: str) -> list[Shape]:
+def _is_object(element: Element) -> bool:
+    """Some tools have one <object> with an <item> for each."""
+    if element.tag == "object":
+        return element.find("item") is None
+    has_shape = any(child.tag in ("bndbox", "robndbox", "polygon") for child in element)
+    return (has_shape and element.tag not in ("part", "segm")) or (element.tag == "item" and len(element) > 1)
+
+
+def _shapes(element: Element, reading: Reading) -> Iterator[Parsed]:
     """Only direct children count: <part> and <attributes> have names and boxes of their own."""
     name = " ".join((element.findtext("name") or "").split())
-    boxes = element.findall("bndbox")
-    if not name:
-        if any(text.strip() for box in boxes for text in box.itertext()):
-            raise ValueError("its <name> is missing or empty")
-        return []
-    difficult = flag(element.findtext("difficult"))
-    shapes = [to_corners([number(box.findtext(tag, box.get(tag))) for tag in _CORNERS], box_format) for box in boxes]
-    points = [number(each.text) for each in element.iterfind("polygon//*") if re.fullmatch(r"[xy]\d*", each.tag)]
+    if flag(element.findtext("deleted")):
+        yield LeftOut(f"{name!r} is marked as deleted")
+        return
+    difficult = flag(element.findtext("difficult")) or flag(element.findtext("ignore"))
     degrees = number(element.findtext("attributes/attribute[name='rotation']/value")) % 180
-    if degrees > 0:
-        shapes = [around_rotated(corners, degrees) for corners in shapes]
-    return [Shape(name, corners, difficult, degrees > 0) for corners in shapes or [around(points)]]
+    boxes = [to_corners(box, reading.conventions.box_format or "xyxy") for box in _bndboxes(element)]
+    found = [Shape(name, around_rotated(box, degrees) if degrees > 0 else box, difficult, degrees > 0) for box in boxes]
+    if not found and (outline := _outline(element)):
+        (x1, y1, x2, y2), is_rotated = outline
+        origin = 0 if reading.conventions.voc_origin == 0 else 1  # which is subtracted again, as from a <bndbox>
+        found = [Shape(name, (x1 + origin, y1 + origin, x2, y2), difficult, is_rotated)]
+    if found and not name:
+        raise ValueError("its <name> is missing or empty")
+    yield from found
+    if not found:
+        yield _without_box(element, name)
+    yield from (LeftOut(f"the part {part.findtext('name')!r} of {name!r}") for part in element.iterfind("part"))
 
 
-def _signs_of_origin(root: Element, shapes: list[Shape]) -> Iterator[str]:
+def _bndboxes(element: Element) -> Iterator[list[float]]:
+    for box in element.iterfind("bndbox"):
+        values = [box.findtext(tag, box.get(tag)) for tag in _CORNERS]
+        if any(number(box.findtext(tag) or 0) for tag in ("angle", "rotation")):
+            raise ValueError("its <bndbox> has an angle, whose unit is not known; export it as DOTA or <robndbox>")
+        if any(value and value.strip() for value in values):
+            yield numbers(values)
+
+
+def _outline(element: Element) -> tuple[Corners, bool] | None:
+    """The box around a rotated box, a polygon or a mask, and whether it was rotated."""
+    if (box := element.find("robndbox[cx]")) is not None:
+        *centred, radians = numbers(box.findtext(tag) for tag in ("cx", "cy", "w", "h", "angle"))
+        return around_rotated(to_corners(centred, "cxcywh"), math.degrees(radians)), radians > 0
+    for path in ("polygon", "segm/polygon", "segm/box", "robndbox", "bndbox"):
+        leaves = [each for each in element.iterfind(f"{path}//*") if re.fullmatch(r"[xy](\d*|min|max)", each.tag)]
+        xs, ys = (numbers(each.text for each in leaves if each.tag[0] == axis) for axis in "xy")
+        if len(xs) == len(ys) > 1:
+            return around([value for point in zip(xs, ys, strict=True) for value in point]), False
+    return None
+
+
+def _without_box(element: Element, name: str) -> LeftOut:
+    for child in element:
+        values = [*child.attrib.values(), *(each.text or "" for each in child.iterfind(".//*"))]
+        if child.tag in _CORNERS or (child.tag not in _NOT_SHAPES and any(map(is_number, values))):
+            raise ValueError(f"its <{child.tag}> is not read; a box is a <bndbox> with xmin, ymin, xmax and ymax")
+    kind = next((f"<{child.tag}>" for child in element if child.tag in _WITHOUT_AREA), "no box")
+    return without_area(kind, name) if name else LeftOut("an empty <object>")
+
+
+def _signs_of_origin(root: Element, objects: list[Element]) -> Iterator[str]:
+    boxes = [box for element in objects if not flag(element.findtext("deleted")) for box in _bndboxes(element)]
+    if not boxes:
+        return
     yield "files"
     if root.findtext("source/database") == OUR_DATABASE:
         yield "ours"
@@ -82,7 +143,6 @@ def _signs_of_origin(root: Element, shapes: list[Shape]) -> Iterator[str]:
         yield "CVAT"
     if root.findtext("owner/name") == "Label Studio":
         yield "Label Studio"
-    boxes = [shape.corners for shape in shapes if shape.corners]
     if any(value % 1 > 0 for box in boxes for value in box):
         yield "with fractions"
     yield from (f"starts at {value:.0f}" for box in boxes for value in box[:2] if value in (0, 1))

@@ -2,17 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from frcnn.datasets.formats.labels import Corners, Labels, LabelsBuilder, to_corners
-from frcnn.datasets.formats.names import ClassNames
-from frcnn.datasets.formats.outlines import around
-from frcnn.datasets.formats.reading import Evidence, Reading, Verdict
-from frcnn.datasets.formats.text import LabelError, first_line, is_number, number, quoted
+from frcnn.datasets.formats.geometry import Corners, around, to_corners
+from frcnn.datasets.formats.labels import Evidence, LabelledImage, Labels, Reading, Shape, Verdict, collect, each_line
+from frcnn.datasets.formats.text import first_line, is_number, number, quoted
 from frcnn.datasets.vocabulary import is_label_folder
 
-_MAX_CLASS_NUMBER = 100_000
 _CLASS_NUMBER = re.compile(r"\d+(?:[.,]0*(?:e\+0+)?|\.\d+e\+\d+)?", re.I)
 _NOT_A_FRACTION = 1.5  # a box may stick out of its image, but not by this much
 _SLACK = 0.02
@@ -26,56 +23,31 @@ def recognises(file: Path, start: str) -> bool:
 
 
 def read(reading: Reading) -> Labels:
-    conventions = reading.conventions
-    builder = LabelsBuilder("fractions", conventions.box_format or "cxcywh")
-    declared = set()
-    for file in reading.image_files:
-        image = builder.add_image("")
-        if file is None:
-            continue
-        names = reading.class_names(Path(file).parent)
-        if names.file not in declared:
-            declared.add(names.file)
-            declare(names, builder)
-        try:
-            lines = reading.decoder.lines(file)
-        except LabelError as error:
-            builder.labels.faults[image] = error.reason
-            continue
-        rows = "box" if names.has_keypoints and conventions.yolo_rows != "score_first" else conventions.yolo_rows
-        for position, line in enumerate(lines, 1):
-            try:
-                if fields := _fields(line):
-                    numbers = [number(each) for each in fields[1:]]
-                    if rows is None and len(numbers) > 4:
-                        reading.evidence.update(_signs(numbers))
-                    corners = _corners(numbers, rows, builder.labels.box_format)
-                    builder.add_box(image, class_of(fields[0], names, builder), corners)
-            except ValueError as error:
-                builder.labels.faults.setdefault(image, f"line {position}: {error}")
-    return builder.build()
+    labels = Labels("fractions", reading.conventions.box_format or "cxcywh")
+    folders = dict.fromkeys(Path(file).parent for file in reading.image_files if file)
+    for names in {each.file: each for each in map(reading.class_names, folders)}.values():
+        for class_id, name in names.by_number.items():
+            labels.add_class(name, class_id)
+    return collect(reading, _images, labels)
 
 
-def declare(names: ClassNames, builder: LabelsBuilder) -> None:
-    for class_id, name in names.by_number.items():
-        builder.add_class(name, class_id)
+def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
+    names, rows = reading.class_names(file.parent), reading.conventions.yolo_rows
+    if names.has_keypoints and rows != "score_first":
+        rows = "box"
 
+    def shapes(line: str) -> Iterator[Shape]:
+        field, *rest = _fields(line) or [""]
+        numbers = [number(each) for each in rest]  # fractions have no thousands
+        if rows is None and len(numbers) > 4:
+            reading.evidence.update(_signs(numbers))
+        corners = _corners(numbers, rows, reading.conventions.box_format or "cxcywh")
+        if not is_number(field) and field not in names.by_number.values():
+            raise ValueError(f"the class {quoted(field)} is not a number")
+        name, class_id = names.look_up(field) if is_number(field) else (field, None)
+        yield Shape(name, corners, class_id=class_id)
 
-def class_of(field: str, names: ClassNames, builder: LabelsBuilder) -> int:
-    try:
-        value = number(field)
-    except ValueError:
-        if builder.labels.unit == "pixels" or field in names.by_number.values():
-            return builder.add_class(field)
-        raise ValueError(f"the class {quoted(field)} is not a number") from None
-    if not (0 <= value < _MAX_CLASS_NUMBER and value.is_integer()):
-        raise ValueError(f"{quoted(field)} is not a class number")
-    class_id = int(value)
-    if names.file is None:
-        return builder.add_class(str(class_id), class_id)
-    if class_id not in names.by_number:
-        raise ValueError(f"class {class_id} has no name in {names.file}, which ends at class {max(names.by_number)}")
-    return builder.add_class(names.by_number[class_id], class_id)
+    yield LabelledImage(shapes=each_line(reading.decoder.lines(file), shapes))
 
 
 def _fields(line: str) -> list[str]:
@@ -114,20 +86,26 @@ def _settle_long_rows(evidence: Evidence) -> Verdict | None:
 
 def _settle_sixth_column(evidence: Evidence) -> Verdict | None:
     rows, box_first, score_first = evidence["six columns"], evidence["box first"], evidence["score first"]
-    if not rows or (box_first > 10 * score_first and box_first >= rows / 50):
+    if not rows:
         return None
     if score_first > 10 * box_first and score_first >= max(3, rows / 10):
         reason = "The rows have a sixth column, and their boxes only fit the images if the second is a score"
         return Verdict("yolo_rows", "score_first", reason, otherwise="box")
-    reason = "The rows have a sixth column, which is left out as a score; but the score could also be the second"
-    return Verdict("yolo_rows", "polygon" if evidence["long rows"] else "box", reason, otherwise="score_first")
+    is_sure = box_first > 10 * score_first and box_first >= rows / 50 and not evidence["no score"]
+    reason = "The rows have a sixth column, which is left out as a score"
+    if evidence["no score"]:
+        reason += " or a track's number; if it is an angle, export the boxes' four corners instead"
+    elif not is_sure:
+        reason += "; but the score could also be the second"
+    return Verdict("yolo_rows", "polygon" if evidence["long rows"] else "box", reason, "score_first", is_sure)
 
 
 def _signs(numbers: list[float]) -> list[str]:
     if len(numbers) > 5:
         return ["long rows", f"length {len(numbers)}", _kind_of_long_row(numbers)]
     fits_first, fits_last = _is_in_frame(numbers[:4]), _is_in_frame(numbers[1:])
-    return ["six columns", "either" if fits_first == fits_last else "box first" if fits_first else "score first"]
+    fit = "either" if fits_first == fits_last else "box first" if fits_first else "score first"
+    return ["six columns", fit, "score" if 0 <= numbers[4] <= 1 else "no score"]
 
 
 def _kind_of_long_row(numbers: list[float]) -> str:

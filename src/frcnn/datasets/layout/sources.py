@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from frcnn.datasets.findings import Findings
-from frcnn.datasets.formats.documents import read_json, read_xml
 from frcnn.datasets.formats.names import NameFiles, is_name_list, may_name_classes
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, IMAGE, SUFFIXES, format_of
-from frcnn.datasets.formats.text import Decoder, first_line, peek, quoted, read_bytes
+from frcnn.datasets.formats.text import Decoder, first_line, peek, quoted, read_bytes, read_json, read_xml
 from frcnn.datasets.layout.finder import Finder, NotFound
 from frcnn.datasets.layout.tree import ARCHIVES, Tree, is_camera_name, stem_of, walk
 from frcnn.datasets.vocabulary import (
