@@ -166,6 +166,8 @@ UNFINISHED = files.studio_task(SCENE.named("q.jpg")) | {"annotations": []}
 LEFT_OUT = {
     "line 1, 'Boxes of May' above the table": {"a.csv": "Boxes of May\n" + HEADER + CAT_ROW},
     "line 2, the comment '# p.jpg dog": {"a.csv": HEADER + "# p.jpg,dog,1,2,30,40\n" + CAT_ROW},
+    "line 2, 'px px px px', which names no image": {"a.csv": HEADER + ",,px,px,px,px\n" + CAT_ROW},
+    "line 3, 'Total": {"a.csv": HEADER + CAT_ROW + "Total,,10,20,50,60"},
     "line 3, no box of 'dog'": {"a.csv": HEADER + CAT_ROW + "p.jpg,dog,,,,"},
     "line 3, 'dog' is marked as deleted": {"a.csv": f"deleted,{HEADER}no,{CAT_ROW}yes,p.jpg,dog,1,2,30,40"},
     "that are not read: score": {"a.csv": f"score,{HEADER}0.9,{CAT_ROW}"},
@@ -256,7 +258,7 @@ def test_one_decimal_comma_shows_that_the_others_are_too(read):
     assert numbers(["1,125", "20", "50,5"]) == [1.125, 20, 50.5]
 
 
-@pytest.mark.parametrize("text", ["1,140.5", "1.140,5", "1\u00a0140,5", "1140,5"])
+@pytest.mark.parametrize("text", ["1,140.5", "1.140,5", "1\u00a0140,5", "1140,5", "１１４０．５"])
 def test_a_number_with_both_marks(text):
     assert number(text) == 1140.5
 

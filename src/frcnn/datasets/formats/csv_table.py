@@ -1,6 +1,7 @@
 """CSV with a row for each box: TensorFlow's, RetinaNet's, Open Images', and others whose header names the columns."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -65,6 +66,7 @@ _IGNORED = ("isgroupof", "iscrowd", "difficult", "ignore")
 _DELETED, _ANGLE = "deleted isdeleted", "angle rotation theta"
 _RETINANET = ["path", "x1", "y1", "x2", "y2", "class"]
 _TENSORFLOW = ["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"]
+_TOTALS = ("total", "totals", "sum", "grandtotal")
 _TITLE_ROWS = 20  # that may stand above the table
 _DESCRIPTIONS = ("*class-descriptions*.csv", "classes.csv")  # Open Images' names for its ids, such as /m/01yrx
 
@@ -87,13 +89,15 @@ class _Table(NamedTuple):
         header = self.header
         for line, cells in csv_rows(self.text):
             row = dict(zip(header, cells, strict=False))
-            has_box = any(is_number(row.get(column, "")) for column in self.box)
+            image, has_box = row.get(self.image, ""), any(is_number(row.get(column, "")) for column in self.box)
             if not has_box and self.image in (names := list(map(_plain, cells))) and set(self.box) <= set(names):
                 header = names  # files that were joined repeat it, perhaps in another order
             elif cells[0].startswith("#") and _is_comment(cells[0], header[0] == self.image, has_box):
                 yield line, cells, comment(" ".join(cells).strip())
             elif line < self.first_line:
                 yield line, cells, LeftOut(f"{quoted(' '.join(cells).strip())} above the table")
+            elif (not image and not has_box) or (_plain(cells[0]) in _TOTALS and image in ("", cells[0])):
+                yield line, cells, LeftOut(f"{quoted(' '.join(cells).strip())}, which names no image")
             else:
                 yield line, cells, row
 
@@ -131,20 +135,18 @@ def read(reading: Reading) -> Labels:
     labels = Labels(box_format=None if named == _POLYGON else reading.conventions.box_format or named)
     collect(reading, lambda *_: _images(table, labels.box_format, reading), labels, row_by_row=True)
     is_open = table.box_format == _CORNER_OR_CENTRE and reading.conventions.box_format is None
-    # The sum of a centre and a size is no measure of the unit.
-    extents = np.hstack([labels.boxes[:, :2], labels.boxes[:, 2:] - labels.boxes[:, :2]]) if is_open else labels.boxes
-    if len(extents) and not (np.abs(extents) > LARGEST_FRACTION).any():
+    starts, ends = np.hsplit(labels.boxes[np.isfinite(labels.boxes).all(axis=1)], 2)
+    if len(starts) and np.abs([starts, ends - starts if is_open else ends]).max() <= LARGEST_FRACTION:
         labels.unit = "fractions"
-    if is_open and len(extents):
-        reading.evidence.update(_signs_of_centres(labels))
+    if is_open and len(starts):
+        reading.evidence.update(_signs_of_centres(starts, ends, labels.unit == "fractions"))
     if table.header is _RETINANET and labels.classes and all(map(is_number, labels.classes)):
         detail = f"its rows have five numbers, read as {','.join(_RETINANET)}. A header would say which is the class"
         reading.findings.add(Kind.OPEN_CONVENTION, reading.file, detail)
     return labels
 
 
-def _signs_of_centres(labels: Labels) -> dict[str, int]:
-    is_fractions, starts, ends = labels.unit == "fractions", labels.boxes[:, :2], labels.boxes[:, 2:]
+def _signs_of_centres(starts: np.ndarray, ends: np.ndarray, is_fractions: bool) -> dict[str, int]:
     slack = 0.01 if is_fractions else 1
     return {
         "boxes": len(starts),
@@ -233,15 +235,15 @@ def _splits(table: _Table, findings: Findings) -> dict[str, str]:
     if not (column := table.column(_SPLIT)):
         return {}
     rows = [(row.get(table.image, ""), row.get(column, "")) for _, _, row in table.rows() if isinstance(row, dict)]
-    counts = Counter(split.lower() for _, split in rows if split)
+    counts = Counter(_plain(split) for _, split in rows if split)
     is_heading = bool(rows and rows[0][1]) and max(counts.values()) == 1 and len(rows) > len(counts)
     if is_heading:
         findings.notice(f"The column {column} names each split once, so that holds for the rows below it.")
-    spellings: dict[str, str] = {}
+    spellings = {"": ""}
     splits: dict[str, str] = {}
     split = ""
     for image, written in rows:
-        split = spellings.setdefault(written.lower(), written) or (split if is_heading else "")
+        split = spellings.setdefault(_plain(written), written) or (split if is_heading else "")
         if split and splits.setdefault(image, split) != split:
             findings.add(Kind.REPEATED_IMAGE, image, f"it has rows in {split} too, but is only in {splits[image]}")
     return splits
@@ -296,4 +298,4 @@ def _first_of(names: str, header: list[str]) -> str:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).lower()
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).lower()

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import stat
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -208,7 +209,7 @@ def number(value: object) -> float:
     if isinstance(value, str) and "_" not in value:
         with suppress(ValueError):
             return float(value)
-        text = value.strip().replace("\u2212", "-")
+        text = unicodedata.normalize("NFKC", value).strip().replace("\u2212", "-")
         if (grouped := _GROUPED.fullmatch(text)) and (grouped["rest"] or grouped["mark"] not in ",."):
             text = text.replace(grouped["mark"], "")
         with suppress(ValueError):
