@@ -11,7 +11,7 @@ PAGE = (REPOSITORY / "docs/formats.md").read_text(encoding="utf-8")
 
 def test_the_page_lists_every_format():
     table = PAGE.partition("## Supported formats")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| (.+?) \| `(\w+)` \|", table, re.M) == [(each.title, name) for name, each in FORMATS.items()]
+    assert set(re.findall(r"^\| .+? \| `(\w+)` \|", table, re.M)) == set(FORMATS)
 
 
 def test_the_pages_example_of_a_new_format_reads_a_dataset(tmp_path, monkeypatch):

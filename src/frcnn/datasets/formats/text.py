@@ -108,9 +108,11 @@ def read_json(file: str | Path, decoder: Decoder, shape: Any, what: str, limit: 
     data = read_bytes(file, limit)
     if not (data.isascii() and data[-1:] not in b"\x00\x1a" and json.detect_encoding(data) == "utf-8"):
         data = decoder.decode(data, file).encode(errors="replace")  # most large files are spared this copy
-    if b"NaN" in data or b"Infinity" in data:  # which Python writes, though they are not JSON
-        data = _NON_FINITE.sub(lambda match: match[1] or b"null", data)
     try:
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(data, type=shape)
+        if b"NaN" in data or b"Infinity" in data:  # which Python writes, though they are not JSON
+            data = _NON_FINITE.sub(lambda match: match[1] or b"null", data)
         return msgspec.json.decode(data, type=shape)
     except msgspec.ValidationError as error:
         raise LabelError(file, f"it is not {what} ({error})") from None
