@@ -79,6 +79,7 @@ ONE_CAT = {
         "a.csv": "file,width,height,class,x,y,box_w,box_h\np.jpg,2000,100,cat,10,20,40,40"
     },
     "a corner by name and a size": {"a.csv": "file,class,left,top,width,height\np.jpg,cat,10,20,40,40"},
+    "two corners and the box's size": {"a.csv": "file,class,x1,y1,x2,y2,width,height\np.jpg,cat,10,20,50,60,40,40"},
     "a centre by name": {"a.csv": "file,class,cx,cy,w,h\np.jpg,cat,30,40,40,40"},
     "four corners": {"a.csv": "file,class,x1,y1,x2,y2,x3,y3,x4,y4\np.jpg,cat,30,20,50,40,30,60,10,40"},
     "thousands in the image's size": {"a.csv": 'p.jpg,"2,000",100,cat,10,20,50,60'},

@@ -58,8 +58,8 @@ _BOXES = (
     ("xyxy", ["xmin", "ymin", "xmax", "ymax"]),
     ("xyxy", ["x1", "y1", "x2", "y2"]),
     ("xyxy", ["left", "top", "right", "bottom"]),
+    ("xywh", ["bboxx bx xmin left x1", "bboxy by ymin top y1", _WIDTH, _HEIGHT]),
     ("cxcywh", ["xcenter xcentre centerx centrex cx xc", "ycenter ycentre centery centrey cy yc", _WIDTH, _HEIGHT]),
-    ("xywh", ["bboxx xmin left x1", "bboxy ymin top y1", _WIDTH, _HEIGHT]),
     (_CORNER_OR_CENTRE, ["boxx x", "boxy y", _WIDTH, _HEIGHT]),
 )
 _IGNORED = ("isgroupof", "iscrowd", "difficult", "ignore")
@@ -224,10 +224,21 @@ def _images(table: _Table, box_format: str, reading: Reading) -> Iterator[Labell
         elif not (name := row.get(table.image)):
             raise ValueError(f"line {line} names no image; every row needs one, also where it repeats the row above")
         else:
-            size = recorded_size(height and row.get(height), width and row.get(width))
+            size = _image_size(table, row, height, width)
             is_background = not any(row.get(column) for column in (class_column, *table.box) if column)
             found = each_shape([] if is_background else [(cells, row)], shapes, "line", line)
             yield LabelledImage(name, size, found, splits.get(name))
+
+
+def _image_size(table: _Table, row: _Row, height: str, width: str) -> tuple[float, float]:
+    """Beside two corners, the columns width and height may be the box's own."""
+    size = recorded_size(row.get(height), row.get(width)) if height and width else (0, 0)
+    if table.box_format == "xyxy" and width == "width":
+        with suppress(ValueError):
+            x1, y1, x2, y2 = (number(row.get(column)) for column in table.box)
+            if abs(y2 - y1 - size[0]) <= 1 and abs(x2 - x1 - size[1]) <= 1:
+                return 0, 0
+    return size
 
 
 def _splits(table: _Table, findings: Findings) -> dict[str, str]:
