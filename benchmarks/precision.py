@@ -10,7 +10,7 @@ from benchmarks.runtimes import CLOCKS
 from frcnn.config.settings import Model
 from frcnn.data.samples import EvalSamples
 from frcnn.datasets.dataset import open_dataset
-from frcnn.inference.building import build_model, build_resize
+from frcnn.inference.pipeline import build_model, build_resize
 from frcnn.ops.machine import keep_freed_memory
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
 from frcnn.terminal import table

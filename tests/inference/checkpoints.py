@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 from frcnn.config.composing import CONF
 from frcnn.config.settings import Model
 from frcnn.export.agreement import probe_image
-from frcnn.inference.building import build_model
+from frcnn.inference.pipeline import build_model
 from frcnn.runs.checkpoint import FORMAT_VERSION, write_checkpoint
 
 

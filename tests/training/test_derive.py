@@ -6,7 +6,7 @@ import pytest
 from benchmarks.contenders import train_config
 from frcnn.config.settings import TrainSettings
 from frcnn.datasets.dataset import open_dataset
-from frcnn.inference.building import build_model
+from frcnn.inference.pipeline import build_model
 from frcnn.training.derive import derive_settings
 from tests.data import test_tiles
 

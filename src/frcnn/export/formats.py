@@ -66,7 +66,8 @@ def shareable(checkpoint: Checkpoint) -> Checkpoint:
 
 def _shareable_settings(config: Config) -> Config:
     """Only keys that we declare, and of those neither code nor paths."""
-    rules, flat, kept = rules_of("train"), flatten(config), {}
+    rules, flat = rules_of("train"), flatten(config)
+    kept: Config = {}
     for key, value in flat.items():
         if key == "model.backbone" and isinstance(value, dict):  # an argument that is text may be a path or a token
             kept[key] = {name: item if _is_plain(name, item) else NOT_EXPORTED for name, item in value.items()}

@@ -54,7 +54,8 @@ def find_sources(patterns: Sequence[str], *, leave_out: LeaveOut = lambda _: set
 
 
 def _local_sources(patterns: Sequence[str], leave_out: LeaveOut) -> list[Source]:
-    files, others = {}, {}
+    files: dict[str, Path] = {}  # by absolute path
+    others: dict[str, Path] = {}
     for pattern in patterns:
         wanted, unwanted = _files(pattern, leave_out)
         files |= {os.path.abspath(file): file for file in wanted}  # noqa: PTH100 (a link keeps its own name)

@@ -234,7 +234,7 @@ def find_gaps(times: Sequence[float], first: float, last: float, *, usual_step: 
         # Three equal steps in a row are a stretch at a lower rate.
         is_level = np.isclose(around[:-2], around[1:-1], rtol=0.1) & np.isclose(around[2:], around[1:-1], rtol=0.1)
         is_slow = is_level[:-2] | is_level[1:-1] | is_level[2:]
-        for row in np.flatnonzero((steps > 1.75 * step) & ~is_slow):
+        for row in np.flatnonzero((steps > 1.75 * step) & ~is_slow).tolist():
             gaps.append(Gap(times[row] + step, round(steps[row] / step) - 1))
     return [gap for gap in (*gaps, Gap(times[-1] + step, after)) if gap.frames]
 

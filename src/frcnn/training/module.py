@@ -27,11 +27,10 @@ from frcnn.datasets.provenance import packed
 from frcnn.errors import UserError
 from frcnn.files import user_cache
 from frcnn.hardware import ranks
-from frcnn.inference.building import build_resize, copied
 from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import own_backbone
-from frcnn.inference.pipeline import Pipeline
+from frcnn.inference.pipeline import Pipeline, build_resize, copied
 from frcnn.inference.prediction import Prediction
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore

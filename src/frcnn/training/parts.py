@@ -15,8 +15,8 @@ from frcnn.config.settings import TrainSettings
 from frcnn.data import own_transforms
 from frcnn.data.own_transforms import Transform
 from frcnn.errors import UserError
-from frcnn.inference.building import copied
 from frcnn.inference.loading import own_backbone
+from frcnn.inference.pipeline import copied
 from frcnn.training.module import DetectorModule
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from torchvision.models import detection
 
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
-from frcnn.inference.building import build_model
+from frcnn.inference.pipeline import build_model
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
