@@ -1,6 +1,6 @@
 """How often the 95% intervals of `frcnn eval` and `frcnn compare` hold the truth, on simulated splits.
 
-Two simulated models, the second a little better, see the same pictures, some of which are harder than others. The truth
+Two simulated models, the second a little better, see the same images, some of which are harder than others. The truth
 is their AP on 60,000 objects.
 """
 
@@ -32,7 +32,7 @@ WORLDS = {
     "12 classes, crowded": World(30, (1 / 12,) * 12, 10, 2.5),
     "5 uneven classes": World(30, _UNEVEN, 2, 1.2),
     "5 uneven classes, a weak model": World(60, _UNEVEN, 2, -0.3),
-    "5 uneven classes, more pictures": World(130, _UNEVEN, 2, 1.2),
+    "5 uneven classes, more images": World(130, _UNEVEN, 2, 1.2),
 }
 
 
@@ -87,7 +87,7 @@ def coverage(world: World, splits: int, *, objects_in_truth: int = _OBJECTS_IN_T
     for _ in range(splits):
         catalog, models = simulate(world, random)
         first, second = resampled_ap(catalog, models, max_detections=100)
-        intervals = [ap_interval(first[name], catalog) for name in FIGURES]
+        intervals = [ap_interval(first[name], catalog, len(catalog)) for name in FIGURES]
         intervals += [difference_interval(second[name] - first[name], len(catalog)) for name in FIGURES]
         for (name, truth), interval in zip(truths.items(), intervals, strict=True):
             held[name] += interval["low"] <= truth <= interval["high"]

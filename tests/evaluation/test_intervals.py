@@ -40,7 +40,7 @@ def test_finding_a_few_objects_is_less_certain_than_finding_many():
     def low(images):
         catalog = catalog_of([[(0, *BOX)]] * images)
         (figures,) = resampled_ap(catalog, [truth_as_results(catalog)], max_detections=100)
-        return ap_interval(figures["AP"], catalog)["low"]
+        return ap_interval(figures["AP"], catalog, images)["low"]
 
     assert low(1) is None
     assert low(3) < 0.7
@@ -72,6 +72,14 @@ def test_the_difference_is_b_less_a_and_pairing_sees_what_overlapping_intervals_
     assert verdict(compared(catalog, second, first)).startswith("A has")
     assert [each["index"] for each in comparison["most_changed"]] == list(range(20, 28))
     assert comparison["per_class"]["b"]["AP"] == dict.fromkeys(("A", "B", "value", "low", "high"))
+
+
+def test_a_lead_on_the_frames_of_two_clips_may_be_noise():
+    first, second = (results_of(*[(image, 0, *BOX, 0.9) for image in range(found)]) for found in (20, 30))
+    truth = [[(0, *BOX)]] * 40
+    frames = catalog_of(truth, paths=[f"clip{image // 5}_frame{image % 5}.png" for image in range(40)])
+    assert verdict(compared(catalog_of(truth), first, second)).startswith("B has")
+    assert "may be noise. With only 8 different scenes" in verdict(compared(frames, first, second))
 
 
 def test_one_image_more_may_be_noise():

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.holdout import scene_numbers
 from frcnn.evaluation.analysis import Analysis, analyse
 from frcnn.evaluation.intervals import FIGURES, Interval, ap_interval, difference_interval, resampled_ap, rounded
 from frcnn.evaluation.results import Results
@@ -36,7 +37,9 @@ class Contender(NamedTuple):
 
 def compare(catalog: Catalog, first: Contender, second: Contender, *, max_detections: int) -> Comparison:
     """Differences are B, the second, less A."""
-    a, b = resampled = resampled_ap(catalog, [first.results, second.results], max_detections=max_detections)
+    scenes, models = scene_numbers(catalog), [first.results, second.results]
+    a, b = resampled = resampled_ap(catalog, models, max_detections=max_detections, scenes=scenes)
+    scene_count = len(np.unique(scenes))
     box_images, objects = catalog.box_images(), catalog.class_counts()
     sides, mistakes, is_shared = {}, [], objects > 0
     for side, contender, figures in zip("AB", (first, second), resampled, strict=True):
@@ -46,26 +49,27 @@ def compare(catalog: Catalog, first: Contender, second: Contender, *, max_detect
             "name": contender.name,
             "threshold": threshold,
             "unknown_classes": [catalog.classes[label] for label in np.flatnonzero(unknown)],
-            **{name: ap_interval(figures[name], catalog) for name in FIGURES},
+            **{name: ap_interval(figures[name], catalog, scene_count) for name in FIGURES},
         }
         mistakes.append(sum(kept.mistakes_by_image()))
         is_shared &= ~unknown
 
-    def difference(name: str, labels: np.ndarray | list[int], images: int = len(catalog)) -> Interval:
-        return difference_interval(b[name][:, labels] - a[name][:, labels], images)
+    def difference(name: str, labels: np.ndarray | list[int], count: int = scene_count) -> Interval:
+        return difference_interval(b[name][:, labels] - a[name][:, labels], count)
 
     def of_class(label: int, name: str) -> dict[str, Any]:
         values = {
             side: rounded(each[name][0, label]) if objects[label] else None for side, each in (("A", a), ("B", b))
         }
-        images = len(np.unique(box_images[(catalog.labels == label) & ~catalog.ignored]))
-        return values | difference(name, [label], images)
+        showing = np.unique(scenes[box_images[(catalog.labels == label) & ~catalog.ignored]])
+        return values | difference(name, [label], len(showing))
 
     return {
         **sides,
         "difference": {name: difference(name, objects > 0) for name in FIGURES},
         "shared_classes": {"count": int(is_shared.sum())} | {name: difference(name, is_shared) for name in FIGURES},
         "images": len(catalog),
+        "scenes": scene_count,
         "objects": int(objects.sum()),
         "max_detections": max_detections,
         "per_class": {

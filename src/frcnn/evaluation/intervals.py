@@ -1,4 +1,4 @@
-"""How far AP would move on other images of the same kind, by the bootstrap over images.
+"""How far AP would move on other images of the same kind, by the bootstrap over scenes.
 
 Shapes: R resamples, I images, C classes, D one class's detections, T IoU thresholds.
 """
@@ -18,7 +18,7 @@ _UNSEEN_OBJECTS = 0.5  # of each class, on average: Jeffreys' prior for a share
 Interval = dict[str, float | None]  # value, low and high; None where there are too few objects or images
 
 
-def ap_interval(by_class: np.ndarray, catalog: Catalog) -> Interval:
+def ap_interval(by_class: np.ndarray, catalog: Catalog, scenes: int) -> Interval:
     """The 95% interval of one figure of `resampled_ap`.
 
     Plain percentiles are too high and too narrow on small splits. So they are corrected for AP's upward bias, and each
@@ -26,7 +26,7 @@ def ap_interval(by_class: np.ndarray, catalog: Catalog) -> Interval:
     objects were all found would count as certain.
     """
     value, resamples = _class_means(by_class)
-    if value is None or len(catalog) < 2:
+    if value is None or scenes < 2:
         return {"value": value, "low": None, "high": None}
     unseen = np.random.default_rng(0).gamma(_UNSEEN_OBJECTS, size=by_class.shape)
     share = unseen / (unseen + catalog.class_counts())
@@ -36,12 +36,12 @@ def ap_interval(by_class: np.ndarray, catalog: Catalog) -> Interval:
     return {"value": value, "low": rounded(np.clip(low, 0, value)), "high": rounded(np.clip(high, value, 1))}
 
 
-def difference_interval(differences: np.ndarray, images: int) -> Interval:
+def difference_interval(differences: np.ndarray, scenes: int) -> Interval:
     """The 95% interval of the difference of two models' figures, whose biases cancel: Student's, on the resamples."""
     value, resamples = _class_means(differences)
-    if value is None or images < 2:
+    if value is None or scenes < 2:
         return {"value": value, "low": None, "high": None}
-    margin = student_quantile(images) * resamples.std() * np.sqrt(images / (images - 1))
+    margin = student_quantile(scenes) * resamples.std() * np.sqrt(scenes / (scenes - 1))
     return {"value": value, "low": rounded(max(-1, value - margin)), "high": rounded(min(1, value + margin))}
 
 
@@ -62,12 +62,19 @@ def rounded(figure: float) -> float:
 
 
 def resampled_ap(
-    catalog: Catalog, models: Sequence[Results], *, max_detections: int, resamples: int | None = None
+    catalog: Catalog,
+    models: Sequence[Results],
+    *,
+    max_detections: int,
+    scenes: np.ndarray | None = None,
+    resamples: int | None = None,
 ) -> list[dict[str, np.ndarray]]:
     """For each model, (1 + R, C) values of each figure: on the images as they are, then on resamples.
 
     All models get the same resamples, so that their difference is paired. NaN where a class has no object.
+    Images with the same number in the (I,) `scenes` are drawn together, since a video's frames are not independent.
     """
+    numbers, scenes = np.unique(np.arange(len(catalog)) if scenes is None else scenes, return_inverse=True)
     if resamples is None:  # with many objects the interval is narrow, and each resample is slow
         resamples = int(np.clip(5_000_000 // max(1, len(catalog.boxes)), 200, 1000))
     matches = [coco_matches(catalog, results, max_detections) for results in models]
@@ -77,7 +84,9 @@ def resampled_ap(
     random = np.random.default_rng(0)
     for start in range(0, 1 + resamples, at_once):
         rows = min(at_once, 1 + resamples - start)
-        weights = random.multinomial(len(catalog), np.full(len(catalog), 1 / len(catalog)), rows).astype(np.int32)
+        weights = random.multinomial(len(numbers), np.full(len(numbers), 1 / len(numbers)), rows)[:, scenes].astype(
+            np.int32
+        )
         if start == 0:
             weights[0] = 1
         for model, by_class in enumerate(matches):

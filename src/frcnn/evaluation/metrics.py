@@ -7,6 +7,7 @@ import numpy as np
 
 from frcnn.data.object_sizes import needed_detections
 from frcnn.datasets.catalog import Catalog
+from frcnn.datasets.holdout import scene_numbers
 from frcnn.evaluation.analysis import Analysis, analyse
 from frcnn.evaluation.intervals import ap_interval, resampled_ap, rounded
 from frcnn.evaluation.protocols import COCO_MAX_DETECTIONS, coco_figures, voc_figures
@@ -58,12 +59,13 @@ def with_details(
 
     `wanted` is a least recall or precision, by that name, to find the threshold for.
     """
-    (resampled,) = resampled_ap(catalog, [results], max_detections=metrics["max_detections"])
+    scenes = scene_numbers(catalog)
+    (resampled,) = resampled_ap(catalog, [results], max_detections=metrics["max_detections"], scenes=scenes)
     analysis = analyse(catalog, results)
     threshold = default_threshold(analysis) if threshold is None else threshold
     overall, by_class = figures_at(analysis, threshold)
     added = {
-        "interval": {name: ap_interval(values, catalog) for name, values in resampled.items()},
+        "interval": {name: ap_interval(values, catalog, len(np.unique(scenes))) for name, values in resampled.items()},
         "threshold": threshold,
         **overall,
         "best_threshold": analysis.best_threshold(),

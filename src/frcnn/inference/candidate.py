@@ -1,13 +1,14 @@
 """What eval, compare and review judge, a model or a results file, and the labelled images that they judge it on."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from torch import nn
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, updated, within
@@ -25,13 +26,16 @@ from frcnn.evaluation.results import Results, class_places, relabelled
 from frcnn.evaluation.results_file import read_results
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold, class_thresholds, default_threshold
 from frcnn.inference.card import Card
-from frcnn.inference.detector import Detector
-from frcnn.inference.loading import load_detector
 from frcnn.runs import description
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState, peek_state
 from frcnn.runs.finding import followed
 from frcnn.runs.outputs import OutputFolder
 from frcnn.terminal import Bar
+
+if TYPE_CHECKING:  # scoring a results file does not wait for torch to load
+    from torch import nn
+
+    from frcnn.inference.detector import Detector
 
 _SPLITS = ("train", "val", "test")
 _PLACES = ("root", *_SPLITS, "images")
@@ -58,7 +62,7 @@ class Split(NamedTuple):
         return self.dataset.describe_split(self.name)
 
     @classmethod
-    def for_folds(cls, name: str, data: Config) -> "Split":
+    def for_folds(cls, name: str, data: Config) -> Split:
         dataset = open_dataset(data, splits=("train", "val") if name == "train" else (name,))
         terminal.say(dataset.describe())
         if name == "train" and not dataset.origins["val"]:  # what training holds out are training labels too
@@ -85,12 +89,12 @@ class Candidate:
     backbone: nn.Module | None = None
 
     @classmethod
-    def open(cls, job: Job[ScoresSplit], backbone: nn.Module | None = None) -> "Candidate":
+    def open(cls, job: Job[ScoresSplit], backbone: nn.Module | None = None) -> Candidate:
         if "data.tile" in job.given:
             raise UserError("data.tile is for training.\nUse tile=N to search in other tiles than the model's own.")
         if job.settings.detections is None:
             file = description.announced_checkpoint(job.settings, job.run_keys)
-            return cls(job, file, load_detector(file, job.settings, backbone), peek_state(file), backbone)
+            return cls(job, file, _load(file, job.settings, backbone), peek_state(file), backbone)
         if unused := [key for key in job.given if within(key, *FOR_MODELS)]:
             raise UserError(
                 f"{unused[0]} is for running a model, and a results file is scored as it is.\nLeave it out."
@@ -160,7 +164,7 @@ class Candidate:
         if cap := self._higher_cap(catalog, self.detector.card.max_detections):
             terminal.say(f"These images are crowded, so model.max_detections={cap} is used. Give predict the same.")
             raised = ScoresSplit(updated(settings.plain, {"model.max_detections": cap}))
-            self.detector = load_detector(self.file, raised, self.backbone)
+            self.detector = _load(self.file, raised, self.backbone)
         return detect_in_catalog(self.detector, catalog, tile=settings.tile, tile_overlap=settings.tile_overlap)
 
     def _higher_cap(self, catalog: Catalog, own: int) -> int | None:
@@ -182,6 +186,12 @@ class Candidate:
         if split.catalog.fingerprint() == self.state.data_fingerprint.get("train"):
             seen = len(pictures)  # a checkpoint may have no list
         return f"{self.name} was trained on {seen:,} of these {len(pictures):,} images" if seen else ""
+
+
+def _load(file: Path, settings: ScoresSplit, backbone: nn.Module | None) -> Detector:
+    from frcnn.inference.loading import load_detector
+
+    return load_detector(file, settings, backbone)
 
 
 def detect_in_catalog(

@@ -14,7 +14,7 @@ from frcnn.evaluation.thresholds import Threshold
 from frcnn.terminal import plural
 
 _CLASSES_LISTED, _SUSPECTS_LISTED = 12, 5
-_FEW_IMAGES = 20
+_FEW_SCENES = 20
 
 
 def format_figure(figure: float | None) -> str:
@@ -116,8 +116,8 @@ def wanted_lines(metrics: Metrics) -> list[str]:
 
 def verdict(comparison: Comparison) -> str:
     text = _verdict_on(comparison["difference"]["AP"])
-    if comparison["difference"]["AP"]["low"] is not None and comparison["images"] < _FEW_IMAGES:
-        text += f" With only {comparison['images']} images the intervals are rough."
+    if comparison["difference"]["AP"]["low"] is not None and comparison["scenes"] < _FEW_SCENES:
+        text += f" With only {comparison['scenes']} different scenes the intervals are rough."
     return text
 
 
