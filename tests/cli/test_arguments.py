@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from frcnn import cli, shell
 from frcnn.cli.app import run_app
+from frcnn.cli.arguments import read_command_line
+from frcnn.config.composing import composed
 from frcnn.config.job import Job
 
 REPOSITORY = Path(__file__).parents[2]
@@ -208,7 +210,7 @@ def test_other_commands_take_trainings_keys_to_pick_a_run():
 @example("a\\'${b}\\\"\\")
 def test_printed_commands_can_be_pasted(text):
     words = shlex.split(shell.command("train", run_dir=text, **{"data.train": [text, "b"]}))
-    config = job_of(*words[words.index("train") + 1 :]).settings.plain
+    config, _ = composed("train", *read_command_line("train", words[words.index("train") + 1 :]).overrides)
     assert (config["run_dir"], config["data"]["train"]) == (text, [text, "b"])
 
 
@@ -217,5 +219,6 @@ def test_printed_commands_can_be_pasted(text):
 def test_every_option_of_every_group_passes_the_rules(file):
     group = file.parent.relative_to(REPOSITORY / "conf").as_posix()
     job = job_of(f"{group}={file.stem}")
+    assert "oc.env" not in str(job.settings)  # no address of ours passes for a credential
     # Loggers can be a list, so they are settings and no choice.
     assert (list(job.settings.logger) if group == "logger" else [job.choices[group]]) == [file.stem]

@@ -134,6 +134,7 @@ def test_optuna_seeks_the_best_value_of_the_monitored_figure(search, keys, best)
     assert search("seed=1,2", *keys) == best
 
 
+@pytest.mark.filterwarnings("ignore:.*declarative_base")
 def test_optuna_keeps_its_study_in_a_database(search):
     import optuna
 

@@ -63,6 +63,8 @@ def without_secrets(override: str) -> str:
     """Hydra, its plugins and W&B print and store the command line, so they get references to its credentials."""
     key, (left, equals, value) = key_of(override), override.partition("=")
     for place, word in enumerate(_ADDRESS_OR_QUOTED.findall(value) or _ITEM.findall(value)):
+        if concealed(key, word, remember=False) == word:
+            continue
         text = parsed_value(word) if _parses(f"key={word}") else word
         if isinstance(text, str) and not re.search(r"\$\{(?!oc\.env:\w+\})", text):  # which only Hydra can resolve
             reference = concealed(f"{place}.{key}" if place else key, text, remember=True)
