@@ -13,6 +13,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.loggers import Logger
 from torch import nn
 
+from frcnn.commands import check as checking
 from frcnn.commands import compare as comparing
 from frcnn.commands import eval as evaluating
 from frcnn.commands import export as exporting
@@ -23,7 +24,6 @@ from frcnn.config.composing import compose_job, merged
 from frcnn.data.own_transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
-from frcnn.training import check as checking
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
 from frcnn.training.summary import Run
@@ -94,7 +94,7 @@ def review(settings: Settings = None, *, backbone: nn.Module | None = None) -> r
 @_as_a_call()
 def check(settings: Settings = None) -> dict[str, Any]:
     """`frcnn check`. Returns the content of check.json; a UserError if training cannot go ahead."""
-    return checking.check(compose_job("check", settings))
+    return checking.run(compose_job("check", settings))
 
 
 @_as_a_call()

@@ -10,7 +10,7 @@ from frcnn import shell
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.findings import Findings, Kind, some
 from frcnn.datasets.formats.text import Decoder
-from frcnn.datasets.holdout import Leak
+from frcnn.datasets.holdout import Leak, measure_leak
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.vocabulary import fold
 from frcnn.terminal import plural
@@ -59,11 +59,20 @@ def check_pages(splits: Mapping[str, Catalog], inspector: Inspector, findings: F
             findings.add(Kind.SEVERAL_PAGES, path, f"{pages:,} pages")
 
 
-def check_scenes(leak: Leak, findings: Findings) -> None:
+def check_scenes(
+    splits: Mapping[str, Catalog], inspector: Inspector, findings: Findings, *, most: int | None, is_held_out: bool
+) -> dict[str, Leak]:
+    """The leaks of train's scenes into the other splits. Our own hold-out gets its figure, but no advice."""
     copies = {finding.file for finding in findings.items if finding.kind is Kind.LEAK}
-    for path in leak.files:
-        if path not in copies:
-            findings.add(Kind.SHARED_SCENE, path, f"in {leak.split}")
+    train, leaks = splits.get("train"), {}
+    for split, catalog in splits.items():
+        if train and catalog and split != "train" and (leak := measure_leak(split, catalog, train, inspector, most)):
+            leaks[split] = leak
+            findings.notice(str(leak))
+            for path in () if is_held_out and split == "val" else leak.files:
+                if path not in copies:
+                    findings.add(Kind.SHARED_SCENE, path, f"in {split}")
+    return leaks
 
 
 def check_encoding(decoder: Decoder, classes: list[str], findings: Findings) -> None:

@@ -18,7 +18,7 @@ from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.findings import ERROR, Findings, Group, some
 from frcnn.datasets.formats.labels import Conventions
 from frcnn.datasets.formats.table import FORMATS
-from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes, measure_leak
+from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS, Layout
@@ -153,14 +153,13 @@ def _load(
         size_mismatch=config.get("size_mismatch", "stop"),
     )
     splits = _read(plan, layout, reader, config)
-    origins = {split: [source.location for source in sources] for split, sources in plan.items()}
+    sources = [source for each in plan.values() for source in each]
+    origins = {split: [source.location for source in each] for split, each in plan.items()}
     if need_images:
         pixel_range = _pixel_range(config.get("pixel_range", "auto"), next(iter(splits.values())), reader)
         splits = {split: replace(catalog, pixel_range=pixel_range) for split, catalog in splits.items()}
-    if need_images:
-        read = [source for sources in plan.values() for source in sources]
         seen = {*reader.inspector.headers, *reader.inspector.faults}
-        layout.mention_left_out(read, seen, is_everything=wanted is None)
+        layout.mention_left_out(sources, seen, is_everything=wanted is None)
     if derived == "held out":
         layout.mention_unlabelled_val()
         splits["train"], splits["val"] = _hold_out(splits["train"], config, reader)
@@ -174,27 +173,17 @@ def _load(
         checks.check_copies(splits, reader.inspector, findings)
         checks.check_borrowed(splits, findings)
         checks.check_pages(splits, reader.inspector, findings)
-        for split in splits:
-            if split != "train" and splits.get("train") and splits[split]:
-                most = None if wanted is None else _COMPARED
-                if leak := measure_leak(split, splits[split], splits["train"], reader.inspector, most):
-                    leaks[split] = leak
-                    findings.notice(str(leak))
-                    if origins[split]:
-                        checks.check_scenes(leak, findings)
+        most = None if wanted is None else _COMPARED
+        leaks = checks.check_scenes(splits, reader.inspector, findings, most=most, is_held_out=derived == "held out")
     checks.check_classes(splits, findings)
     checks.check_usable(splits, findings)
-    formats = " and ".join(
-        dict.fromkeys(FORMATS[source.format].title for sources in plan.values() for source in sources)
-    )
-    pictures = {split: picture_keys(catalog, reader.inspector.headers) for split, catalog in splits.items()}
     return Dataset(
         splits=splits,
         origins=origins,
-        format=formats,
+        format=" and ".join(dict.fromkeys(FORMATS[source.format].title for source in sources)),
         root=layout.root,
         findings=findings,
-        pictures=pictures,
+        pictures={split: picture_keys(catalog, reader.inspector.headers) for split, catalog in splits.items()},
         leaks=leaks,
     )
 

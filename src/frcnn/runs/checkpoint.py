@@ -53,6 +53,7 @@ class RunState:
     class_thresholds: dict[str, float] | None = None
     data_fingerprint: dict[str, str] = field(default_factory=dict)  # by split; empty unless frcnn trained the weights
     trained_on: str | None = None  # the images' keys, packed
+    leak: str | None = None  # says how many validation images have their scene in train
     step: int = 0  # stored as Lightning's "global_step"
     cursor: Config | None = None  # the epochs done, and the images done of the next
     history: list[Validation] = field(default_factory=list)

@@ -200,6 +200,7 @@ class DetectorModule(LightningModule):
         self._batches = self.data.batches
         dataset, vit, cache = self.data.dataset, self.model.vit, self.settings.cache
         self.state.data_fingerprint = {name: split.fingerprint() for name, split in dataset.splits.items()}
+        self.state.leak = str(dataset.leaks["val"]) if "val" in dataset.leaks else None
         self.state.trained_on = packed(dataset.pictures["train"], dataset.trained_on_before)
         self._peak_rate = scale_rates(self.trainer.optimizers[0], self.settings.optim.lr)
         is_worth_storing = self.device.type == "cpu"  # a GPU computes quicker than it reads

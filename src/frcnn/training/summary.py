@@ -120,7 +120,7 @@ def close_finished(plan: Plan, backbone: nn.Module | None) -> Run:
 
 def run_warnings(state: RunState, dataset: Dataset, metrics: Metrics) -> list[str]:
     """What a reader of this run's score must know."""
-    leaks = [str(dataset.leaks["val"])] if "val" in dataset.leaks else []
+    leaks = [state.leak] if state.leak else []
     if exposed := len(exposed_images(dataset)):
         leaks.append(f"The score is too good: the starting weights have seen {plural(exposed, 'validation image')}.")
     if metrics["AP50"] is None or metrics["AP50"] >= _NEAR_ZERO:
