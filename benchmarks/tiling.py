@@ -13,7 +13,7 @@ from PIL import Image
 from frcnn import Detector
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import open_dataset
-from frcnn.datasets.images import read_picture
+from frcnn.datasets.images import read_pil_image
 from frcnn.evaluation.metrics import score
 from frcnn.inference.candidate import detect_in_catalog
 from frcnn.reporting.summary import format_figure
@@ -30,7 +30,7 @@ def mosaics(catalog: Catalog, side: int, folder: Path) -> Catalog:
     for number, path in enumerate(paths):
         mosaic = Image.new("RGB", (side * width, side * height))
         for index in range(number * each, (number + 1) * each):
-            mosaic.paste(read_picture(catalog.path(index)), tuple(corners[index].tolist()))
+            mosaic.paste(read_pil_image(catalog.path(index)), tuple(corners[index].tolist()))
         mosaic.save(path)
     return dataclasses.replace(
         catalog,

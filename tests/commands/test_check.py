@@ -8,6 +8,7 @@ from pycocotools.coco import COCO
 from tests.datasets import exports as x
 from tests.datasets import test_tool_exports as tools
 from tests.datasets.exports import ALL, TRAIN, VAL
+from tests.datasets.test_holdout import put_frames
 from tests.datasets.tool_files import WRITERS
 
 
@@ -121,3 +122,34 @@ def test_the_converted_dataset_reads_back_with_its_splits(kind, frcnn_cli, tmp_p
     status, output = frcnn_cli("check", "data.root=in", f"labels={kind}", "out=new")
     assert status == 2
     assert "corrected by hand" in output
+
+
+def test_a_leak_stands_beside_every_score(frcnn_cli, tmp_path):
+    put_frames(tmp_path / "data/train", [(scene, 0) for scene in range(4)])
+    put_frames(tmp_path / "data/val", [(0, 1), (5, 0)])
+    line = "50% of the val images (1 of 2) show a scene that is also in train"
+    with mock.patch("frcnn.reporting.audit._charts", return_value=()):
+        assert line in frcnn_cli("check", "data.root=data", "out=audit").output
+    assert json.loads((tmp_path / "audit/check.json").read_bytes())["splits"]["val"]["leak"] == 0.5
+    tiny = ("experiment=smoke", "trainer.max_steps=1", "trainer.accelerator=cpu", "data.num_workers=0")
+    assert line in frcnn_cli("train", "data.root=data", "run_dir=run", *tiny).output.partition("Finished")[2]
+    assert line in frcnn_cli("eval", "ckpt_path=run/checkpoints/best.ckpt", "out=scores").output
+    for folder in ("audit", "run", "scores"):
+        assert line in (tmp_path / folder / "report.html").read_text(encoding="utf-8"), folder
+
+
+@pytest.mark.slow
+def test_no_output_in_the_datasets_folder_is_taken_for_data(frcnn_cli, tmp_path):
+    put_frames(tmp_path, [(scene, 0) for scene in range(6)])
+    before = x.load(tmp_path).describe()
+    tiny = ("data.root=.", "experiment=smoke", "trainer.max_steps=1", "trainer.accelerator=cpu", "data.num_workers=0")
+    for command in (
+        ("review", "folds=2", "labels=coco", *tiny),
+        ("train", *tiny),
+        ("eval", "ckpt_path=best", "out=scores"),
+        ("predict", "ckpt_path=best", "source=.", "labels=voc", "out=."),
+        ("check", "data.root=.", "labels=yolo", "out=converted"),
+    ):
+        status, output = frcnn_cli(*command)
+        assert status == 0, output
+        assert x.load(tmp_path).describe() == before, command

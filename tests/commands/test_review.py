@@ -9,7 +9,7 @@ import pytest
 import frcnn
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.holdout import deal_folds
-from frcnn.datasets.provenance import unpacked
+from frcnn.datasets.inspection import unpack_keys
 from frcnn.errors import Interrupted
 from frcnn.runs.checkpoint import read_checkpoint
 from frcnn.training import folds
@@ -100,12 +100,12 @@ def test_folds_judge_each_picture_unseen_resume_and_share_features(frcnn_cli, sh
     assert output.count("finished earlier") == output.count("has already finished") == 1
 
     dataset = open_dataset({"root": str(shapes)})
-    numbers = dict(zip(dataset.splits["train"].paths.tolist(), dataset.pictures["train"].tolist(), strict=True))
+    numbers = dict(zip(dataset.splits["train"].paths.tolist(), dataset.image_keys["train"].tolist(), strict=True))
     del judged[1]
     assert sorted(path for _, catalog in judged for path in catalog.paths.tolist()) == sorted(numbers)
     for checkpoint, catalog in judged:
         unseen = {numbers[path] for path in catalog.paths.tolist()}
-        assert set(unpacked(read_checkpoint(checkpoint)["frcnn"]["trained_on"])) == {*numbers.values()} - unseen
+        assert set(unpack_keys(read_checkpoint(checkpoint)["frcnn"]["trained_on"])) == {*numbers.values()} - unseen
     assert len(list(Path("store").iterdir())) == len(numbers)
     assert json.loads(Path("runs/review/metrics.json").read_bytes())["images"] == len(numbers)
     assert "finds no saved run" in frcnn_cli("eval", "ckpt_path=last").output

@@ -9,7 +9,7 @@ from frcnn.data.sampler import crop_order
 from frcnn.data.samples import CropSamples, EvalSamples
 from frcnn.data.tiles import Crops
 from frcnn.data.transforms import Resize
-from frcnn.datasets.images import read_picture
+from frcnn.datasets.images import read_pil_image
 from tests.evaluation.cases import catalog_of
 
 PLAIN = {"flip": 0, "vertical_flip": 0, "min_sizes": [], "zoom": 1, "shift": 0, "colour": 0}
@@ -77,7 +77,7 @@ def test_an_epoch_decodes_each_picture_once_and_keeps_few_tiles(tmp_path, monkey
     grid = [(0, x, y, x + 5, y + 5) for x in range(10, 300, 100) for y in (10, 110)]
     catalog, decoded = labelled([grid] * 12, (200, 300), tmp_path), []
     monkeypatch.setattr(
-        "frcnn.data.samples.read_picture", lambda path, **more: decoded.append(path) or read_picture(path, **more)
+        "frcnn.data.samples.read_pil_image", lambda path, **more: decoded.append(path) or read_pil_image(path, **more)
     )
     samples = CropSamples(Crops(catalog, 100), catalog, Resize(32, 32), LIVELY, 0)
     order = crop_order(samples.crops, epoch=0, seed=0).tolist()

@@ -10,7 +10,7 @@ from PIL import Image
 
 from frcnn.datasets import inspection
 from frcnn.datasets.findings import Kind
-from frcnn.datasets.images import ImageError, read_header, read_image, read_picture, to_rgb_tensor
+from frcnn.datasets.images import ImageError, read_header, read_image, read_pil_image, to_rgb_tensor
 from frcnn.errors import UserError
 from tests.datasets import exports as x
 
@@ -48,17 +48,17 @@ def white_box(picture):
 def test_every_orientation_is_read_upright(suffix, tmp_path):
     for orientation in (*TO_STORED, *((0, 9, 65535) if suffix != "tif" else ())):
         file = save(tmp_path / f"{orientation}.{suffix}", orientation)
-        assert white_box(read_picture(file)) == BOX, orientation
+        assert white_box(read_pil_image(file)) == BOX, orientation
         assert read_header(str(file))[:2] == read_image(file).shape[1:] == (64, 96), orientation
         with Image.open(file) as image:
             assert to_rgb_tensor(image).equal(read_image(file)), orientation
-        assert to_rgb_tensor(read_picture(file)).equal(read_image(file)), "turned twice"
+        assert to_rgb_tensor(read_pil_image(file)).equal(read_image(file)), "turned twice"
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_damaged_exif_leaves_the_picture_as_stored(tmp_path):
     UPRIGHT.save(tmp_path / "a.jpg", exif=b"Exif\0\0MM\0*\0\0\0\x08\xff\xffnonsense")
-    assert white_box(read_picture(tmp_path / "a.jpg")) == BOX
+    assert white_box(read_pil_image(tmp_path / "a.jpg")) == BOX
     assert read_header(str(tmp_path / "a.jpg"))[:3] == (64, 96, 1)
 
 
@@ -180,7 +180,7 @@ def test_heic_is_read_upright_with_the_extra_and_named_without(tmp_path, monkeyp
     exif[0x0112] = 6
     file = tmp_path / "a.HEIC"
     pytest.importorskip("pillow_heif").from_pillow(stored(6)).save(file, exif=exif.tobytes(), quality=-1)
-    assert white_box(read_picture(file)) == BOX
+    assert white_box(read_pil_image(file)) == BOX
     assert read_header(str(file))[:2] == (64, 96)
     monkeypatch.delitem(Image.OPEN, "HEIF")
     monkeypatch.setattr(Image, "ID", [each for each in Image.ID if each != "HEIF"])
@@ -204,7 +204,7 @@ def test_shapes_on_transparency_show(name, mode, ink, paper, tmp_path):
     layers = Image.new("RGBA", (96, 64), (ink, ink, ink, 0))
     layers.paste((ink, ink, ink, 255), BOX)
     layers.convert(mode).save(tmp_path / name)
-    image = read_picture(tmp_path / name)
+    image = read_pil_image(tmp_path / name)
     assert [image.getpixel(BOX[:2]), image.getpixel((0, 0))] == [(ink,) * 3, (paper,) * 3]
 
 
@@ -216,7 +216,7 @@ def test_black_and_white_shapes_on_transparency_both_show():
 @pytest.mark.parametrize(("name", "alpha"), [("unused.png", 0), ("infrared.tif", 90)])
 def test_a_fourth_channel_that_is_no_transparency_is_left_out(name, alpha, tmp_path):
     Image.new("RGBA", (8, 8), (10, 20, 30, alpha)).save(tmp_path / name)
-    assert read_picture(tmp_path / name).getpixel((0, 0)) == (10, 20, 30)
+    assert read_pil_image(tmp_path / name).getpixel((0, 0)) == (10, 20, 30)
 
 
 @pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])

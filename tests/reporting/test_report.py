@@ -113,13 +113,13 @@ def test_the_pages_figures_agree_with_each_other_and_with_the_terminal(tmp_path,
 @pytest.mark.parametrize(("side", "decoded"), [(1000, 640), (8, 2560)], ids=["large mistake", "tiny mistake"])
 def test_a_large_photo_is_decoded_only_as_finely_as_it_is_shown(tmp_path, monkeypatch, side, decoded):
     Image.new("RGB", (2560, 1280)).save(tmp_path / "a.jpg")
-    read, widths = gallery.read_picture, []
+    read, widths = gallery.read_pil_image, []
 
     def recording(*arguments, **options):
         image = read(*arguments, **options)
         widths.append(image.width)
         return image
 
-    monkeypatch.setattr(gallery, "read_picture", recording)
+    monkeypatch.setattr(gallery, "read_pil_image", recording)
     report(tmp_path, catalog_of([[(0, 0, 0, side, side)]], paths=[tmp_path / "a.jpg"], size=(1280, 2560)), results_of())
     assert widths == [decoded]

@@ -148,7 +148,7 @@ def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Spl
 
     parent = Path(job.settings.runs_dir) if job.settings.out is None else out.path
     try:
-        return cross_validate(job, train, parts or Parts(), split.catalog, split.dataset.pictures[split.name], parent)
+        return cross_validate(job, train, parts or Parts(), split.catalog, split.dataset.image_keys[split.name], parent)
     except Interrupted:
         terminal.say("To go on with the review instead, repeat its command: that resumes this fold too.")
         raise

@@ -16,7 +16,7 @@ from frcnn.data.tiles import Crops
 from frcnn.data.transforms import LEAST_VISIBLE, Augment, Resize, View
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.depth import PixelRange
-from frcnn.datasets.images import read_image, read_picture, to_rgb_tensor
+from frcnn.datasets.images import read_image, read_pil_image, to_rgb_tensor
 from frcnn.model.structures import Piece, Size, Target
 
 Frame = tuple[int, int, int, int]
@@ -205,7 +205,7 @@ class TileCache:
     def _tiles(self, epoch: int, picture: int) -> list[tuple[Frame, Tensor]]:
         random = np.random.default_rng([self._seed, epoch, picture, 1])
         frames = [tuple(frame) for frame in self._crops.frames(picture, random).tolist()]
-        decoded = read_picture(self._catalog.path(picture), pixel_range=self._catalog.pixel_range)
+        decoded = read_pil_image(self._catalog.path(picture), pixel_range=self._catalog.pixel_range)
         tiles = {}
         for frame in dict.fromkeys(frames):
             pixels = to_rgb_tensor(decoded.crop(frame))

@@ -19,7 +19,7 @@ class Catalog:
     classes: tuple[str, ...]
     class_ids: tuple[int | str, ...]  # the dataset's own id of each class
     is_voc: bool  # read from VOC XML, so the VOC protocol is reported too
-    pixel_range: PixelRange | None = None  # for pictures of more than 8 bits; None is their full range
+    pixel_range: PixelRange | None = None  # for images of more than 8 bits; None is their full range
 
     image_ids: np.ndarray  # (I,) the dataset's own ids: int64, or text
     paths: np.ndarray  # (I,) file paths as bytes

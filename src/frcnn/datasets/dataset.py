@@ -22,7 +22,6 @@ from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS, Layout
-from frcnn.datasets.provenance import picture_keys
 from frcnn.datasets.reading import Reader
 from frcnn.errors import UserError
 from frcnn.terminal import plural
@@ -37,9 +36,9 @@ class Dataset:
     format: str
     root: Path | None
     findings: Findings
-    pictures: dict[str, np.ndarray]  # of each split, a number for each image that stays when the file moves
+    image_keys: dict[str, np.ndarray]  # of each split, a number for each image that stays when the file moves
     leaks: dict[str, Leak]  # of the splits that share scenes with train; `str` gives the line for beside the score
-    trained_on_before: Sequence[int] = ()  # the numbers of the images that a run's starting weights have seen
+    trained_on_before: Sequence[int] = ()  # the keys of the images that a run's starting weights have seen
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -183,7 +182,7 @@ def _load(
         format=" and ".join(dict.fromkeys(FORMATS[source.format].title for source in sources)),
         root=layout.root,
         findings=findings,
-        pictures={split: picture_keys(catalog, reader.inspector.headers) for split, catalog in splits.items()},
+        image_keys={split: reader.inspector.keys(catalog.files()) for split, catalog in splits.items()},
         leaks=leaks,
     )
 

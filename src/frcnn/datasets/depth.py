@@ -1,4 +1,4 @@
-"""Pictures with more than 8 bits a channel, and the range of their values that becomes black to white."""
+"""Images with more than 8 bits a channel, and the range of their values that becomes black to white."""
 
 import sys
 from collections.abc import Iterator
@@ -8,9 +8,9 @@ from PIL import Image
 
 PixelRange = tuple[float, float]  # the values that become 0 and 255
 _SIXTEEN_BITS = 65535
-_STRIP = 256  # rows converted at once: a large picture as floats would take gigabytes
-_OUTLIERS = 1e-4  # the share of a picture's values, at each end, that may be dead or hot pixels
-_MOST_VALUES = 1 << 22  # of one picture that are looked at
+_STRIP = 256  # rows converted at once: a large image as floats would take gigabytes
+_OUTLIERS = 1e-4  # the share of an image's values, at each end, that may be dead or hot pixels
+_MOST_VALUES = 1 << 22  # of one image that are looked at
 _OTHER_BYTE = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
 
 
@@ -80,14 +80,14 @@ def _strips(image: Image.Image) -> Iterator[np.ndarray]:
 
 
 def _is_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps only the high byte of each value, so this shows only until the picture is loaded."""
+    """Pillow keeps only the high byte of each value, so this shows only until the image is loaded."""
     tiles = getattr(image, "tile", None)
     colours, _, layout = _raw_mode(tiles[0].args).partition(";") if tiles else ("", "", "")
     return colours in ("RGB", "RGBA", "RGBX") and layout in _OTHER_BYTE
 
 
 def _low_bytes(image: Image.Image) -> Image.Image:
-    """Decoded once more with the opposite byte order, the picture shows the bytes that Pillow drops."""
+    """Decoded once more with the opposite byte order, the image shows the bytes that Pillow drops."""
     twin = Image.open(image.fp)  # type: ignore[attr-defined]
     for index, tile in enumerate(twin.tile):
         colours, _, layout = _raw_mode(tile.args).partition(";")

@@ -41,7 +41,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
-# Pillow warns about large pictures and damaged metadata; we have a limit and a policy for both.
+# Pillow warns about large images and damaged metadata; we have a limit and a policy for both.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 PEEK = 4096  # bytes read at each end of the file
@@ -68,17 +68,17 @@ def read_image(
 ) -> "Tensor":
     """(3, H, W) uint8. With `at_least` (height, width), a large JPEG may decode smaller, but not below that.
 
-    `pixel_range` applies to pictures of more than 8 bits.
+    `pixel_range` applies to images of more than 8 bits.
     """
-    return _to_tensor(read_picture(path, at_least=at_least, pixel_range=pixel_range))
+    return _to_tensor(read_pil_image(path, at_least=at_least, pixel_range=pixel_range))
 
 
 def to_rgb_tensor(image: Image.Image, pixel_range: PixelRange | None = None) -> "Tensor":
-    """(3, H, W) uint8 from a picture that is already open."""
+    """(3, H, W) uint8 from an image that is already open."""
     return _to_tensor(_upright_rgb(image, pixel_range))
 
 
-def read_picture(
+def read_pil_image(
     path: File, *, at_least: tuple[int, int] | None = None, pixel_range: PixelRange | None = None
 ) -> Image.Image:
     """As `read_image`, but as a Pillow image."""
@@ -114,7 +114,7 @@ def _lacks_only_its_end_marker(path: File) -> bool:
 
 @contextmanager
 def opened(path: File, *, ending: bytes = b"") -> Iterator[Image.Image]:
-    """The undecoded picture. Whatever goes wrong with it inside the block becomes an ImageError.
+    """The undecoded image. Whatever goes wrong with it inside the block becomes an ImageError.
 
     `ending` is appended to the file's content.
     """
@@ -133,7 +133,7 @@ def opened(path: File, *, ending: bytes = b"") -> Iterator[Image.Image]:
     except FileNotFoundError:
         raise ImageError(path, "the file is missing") from None
     except UnidentifiedImageError:
-        raise ImageError(path, "it is empty, damaged or not a picture") from None
+        raise ImageError(path, "it is empty, damaged or not an image") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         reason = _TRUNCATED if "truncated" in str(error).lower() else getattr(error, "strerror", None)
         raise ImageError(path, reason or f"it is damaged ({error})") from None
@@ -160,7 +160,7 @@ def orientation_of(image: Image.Image) -> int:
     """The EXIF orientation, 1 to 8. A missing, invalid or unreadable tag means 1, as stored."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # damaged metadata must not cost the picture
+    except Exception:  # damaged metadata must not cost the image
         return 1
     return value if isinstance(value, int) and value in _TURNS else 1
 
@@ -181,7 +181,7 @@ def _upright_rgb(image: Image.Image, pixel_range: PixelRange | None) -> Image.Im
         image = image.convert("RGB")
     if turn is not None:
         image = image.transpose(turn)
-        image.info = {}  # with its tag, the upright picture would be turned again
+        image.info = {}  # with its tag, the upright image would be turned again
     return image
 
 
@@ -222,7 +222,7 @@ def read_header(path: str) -> Header:
 
 
 def read_header_if_small(path: str, most_pixels: int) -> Header | None:
-    """None for a larger picture that might have to be decoded."""
+    """None for a larger image that might have to be decoded."""
     try:
         with open(path, "rb", buffering=0, opener=_open_without_waiting) as file:
             start = end = file.read(PEEK)
@@ -249,7 +249,7 @@ def read_header_if_small(path: str, most_pixels: int) -> Header | None:
             pages = _count_pages(image)
         if not complete:
             del image  # a PNG's pixels
-            read_picture(path, at_least=(1, 1))  # some cameras append data, so only decoding can tell
+            read_pil_image(path, at_least=(1, 1))  # some cameras append data, so only decoding can tell
     digest = hashlib.sha256(length.to_bytes(8) + start + end).digest()
     return Header(height, width, orientation, length, int.from_bytes(digest[:8]), deep, pages)
 

@@ -1,8 +1,10 @@
-"""Looking at the image files of a dataset, each once, and finding those that show the same picture."""
+"""Looking at the image files of a dataset, each once: their headers, thumbnails and keys, and their copies."""
 
+import base64
 import hashlib
 import math
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,17 +18,20 @@ import numpy as np
 from PIL import Image
 
 from frcnn.datasets.depth import PixelRange, common_range, used_range
-from frcnn.datasets.images import PEEK, Header, ImageError, opened, read_header, read_header_if_small, read_picture
+from frcnn.datasets.images import PEEK, Header, ImageError, opened, read_header, read_header_if_small, read_pil_image
 from frcnn.errors import RunError, UserError
 from frcnn.files import replacing, user_cache
 from frcnn.terminal import Bar
 
-_THUMBNAIL, _DETAIL = 16, 64  # sides at which pictures are compared: all of them, then the closest
+_THUMBNAIL, _DETAIL = 16, 64  # sides at which images are compared: all of them, then the closest
 _CLOSEST = 3
 _THREADS, _HEADERS_AT_ONCE = 8, 256
 _PIXELS_AT_ONCE = 100_000_000  # in all threads; one takes up to 8 bytes while it is decoded and converted
-_RANGE_SAMPLE = 256  # pictures whose values decide a dataset's pixel range
+_RANGE_SAMPLE = 256  # images whose values decide a dataset's pixel range
 _CACHED_BYTES, _CACHED_SETS = 100 << 20, 8  # less is decoded in a moment
+# Different images in these formats may have the same length and the same ends, so their keys have their names too.
+_UNCOMPRESSED = (".bmp", ".tif", ".tiff", ".ppm", ".pgm")
+_KEY = np.dtype("<u8")
 T = TypeVar("T")
 
 
@@ -54,6 +59,15 @@ class Inspector:
             for path, reason in self._decode([path for path in new if path in self.headers], "Decoding images").items():
                 self.faults[path] = reason
                 del self.headers[path]
+
+    def keys(self, paths: Sequence[str]) -> np.ndarray:
+        """A number for each image, by which a checkpoint knows it after it has moved; 0 if it was not opened."""
+        keys = np.zeros(len(paths), _KEY)
+        for index, path in enumerate(paths):
+            if path in self.headers:
+                name = path.rpartition(os.sep)[2] if path.lower().endswith(_UNCOMPRESSED) else ""
+                keys[index] = self.headers[path].signature ^ zlib.crc32(os.fsencode(name))
+        return keys
 
     def pixel_range(self, paths: Iterable[str]) -> PixelRange | None:
         """The values that those with more than 8 bits use; None if there are none, or their full range suits."""
@@ -114,7 +128,7 @@ class Inspector:
         for one, options in _close_thumbnails(thumbnails, among):
             index = int(known[one])
             for other in known[options].tolist():
-                if _same_picture(self.headers[paths[index]], self.headers[paths[other]], detail(index), detail(other)):
+                if _same_image(self.headers[paths[index]], self.headers[paths[other]], detail(index), detail(other)):
                     pairs.append((min(index, other), max(index, other)))
                     break
         return pairs
@@ -161,6 +175,16 @@ class Inspector:
         return self._digests[key]
 
 
+def pack_keys(*keys: Sequence[int] | np.ndarray) -> str:
+    """All of them as one text, which is quick to copy with a checkpoint's other state."""
+    joined = np.unique(np.concatenate([np.asarray(each, _KEY) for each in keys]))
+    return base64.b64encode(joined.astype(_KEY).tobytes()).decode()
+
+
+def unpack_keys(text: str) -> list[int]:
+    return np.frombuffer(base64.b64decode(text), _KEY).tolist()
+
+
 def _for_each(
     read: Callable[[str], T], by_threads: dict[int, list[str]], title: str, at_once: int
 ) -> Iterator[tuple[str, T | ImageError]]:
@@ -192,15 +216,15 @@ def _or_fault(read: Callable[[str], T], path: str) -> T | ImageError:
 def _thumbnail(path: str, side: int = _THUMBNAIL) -> np.ndarray:
     with opened(path) as image:
         image.verify()  # a PNG's checksums, which decoding passes over
-    picture = read_picture(path, at_least=(8 * side, 8 * side))
-    return np.asarray(picture.resize((side, side), Image.Resampling.BOX)).ravel()
+    image = read_pil_image(path, at_least=(8 * side, 8 * side))
+    return np.asarray(image.resize((side, side), Image.Resampling.BOX)).ravel()
 
 
 def _deep_thumbnail(path: str) -> np.ndarray:
     """By the image's own range of values, since 12 bits of 16 would look black."""
     with opened(path) as image:
         pixel_range = common_range([used_range(image)])
-    small = read_picture(path, pixel_range=pixel_range).resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
+    small = read_pil_image(path, pixel_range=pixel_range).resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BOX)
     return np.asarray(small).ravel()
 
 
@@ -223,10 +247,10 @@ def _close_thumbnails(thumbnails: np.ndarray, among: int) -> Iterator[tuple[int,
             yield rows[row], columns[options[np.argsort(squared[row, options], kind="stable")[:_CLOSEST]]]
 
 
-def _same_picture(one: Header, other: Header, pixels: np.ndarray, other_pixels: np.ndarray) -> bool:
+def _same_image(one: Header, other: Header, pixels: np.ndarray, other_pixels: np.ndarray) -> bool:
     """Frames of a fixed camera have one size and differ in a small spot, so equal sizes must agree everywhere."""
     difference = np.abs(pixels.astype(int) - other_pixels)
-    leeway = max(1, 4 * _DETAIL / min(one.height, one.width))  # in a small picture, JPEG noise is not averaged away
+    leeway = max(1, 4 * _DETAIL / min(one.height, one.width))  # in a small image, JPEG noise is not averaged away
     if (one.height, one.width) == (other.height, other.width):
         return difference.max() <= 8 * min(leeway, 4)
     return abs(one.height * other.width / (one.width * other.height) - 1) < 0.02 and difference.mean() <= 10

@@ -18,7 +18,7 @@ from frcnn.data.object_sizes import needed_detections
 from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.dataset import Dataset, audit_dataset, open_dataset
 from frcnn.datasets.images import read_image
-from frcnn.datasets.provenance import unpacked
+from frcnn.datasets.inspection import unpack_keys
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import analyse
 from frcnn.evaluation.metrics import cap_for_results, is_crowded
@@ -67,8 +67,8 @@ class Split(NamedTuple):
         terminal.say(dataset.describe())
         if name == "train" and not dataset.origins["val"]:  # what training holds out are training labels too
             splits = {name: join([dataset.splits["train"], dataset.splits["val"]])}
-            pictures = {name: np.concatenate([dataset.pictures["train"], dataset.pictures["val"]])}
-            dataset = replace(dataset, splits=splits, pictures=pictures)
+            image_keys = {name: np.concatenate([dataset.image_keys["train"], dataset.image_keys["val"]])}
+            dataset = replace(dataset, splits=splits, image_keys=image_keys)
             terminal.say(f"The folds take all {len(splits[name]):,} images, with those that training would hold out.")
         return cls(name, dataset, data)
 
@@ -175,17 +175,20 @@ class Candidate:
         return None if is_chosen else needed_detections(catalog)
 
     def score_warnings(self, split: Split) -> list[str]:
-        return [f"{seen}, so its score is too good."] if (seen := self.exposure(split)) else []
+        warnings = [f"{seen}, so its score is too good."] if (seen := self.exposure(split)) else []
+        if self.state and self.state.leak and split.catalog.fingerprint() == self.state.data_fingerprint.get("val"):
+            warnings.append(self.state.leak)
+        return warnings
 
     def exposure(self, split: Split) -> str:
         """Says how many of the images the model was trained on; empty if none, or if that is not known."""
         if self.state is None:
             return ""
-        pictures = split.dataset.pictures[split.name]
-        seen = int(np.isin(pictures, np.array(unpacked(self.state.trained_on or ""), pictures.dtype)).sum())
+        image_keys = split.dataset.image_keys[split.name]
+        seen = int(np.isin(image_keys, np.array(unpack_keys(self.state.trained_on or ""), image_keys.dtype)).sum())
         if split.catalog.fingerprint() == self.state.data_fingerprint.get("train"):
-            seen = len(pictures)  # a checkpoint may have no list
-        return f"{self.name} was trained on {seen:,} of these {len(pictures):,} images" if seen else ""
+            seen = len(image_keys)  # a checkpoint may have no list
+        return f"{self.name} was trained on {seen:,} of these {len(image_keys):,} images" if seen else ""
 
 
 def _load(file: Path, settings: ScoresSplit, backbone: nn.Module | None) -> Detector:

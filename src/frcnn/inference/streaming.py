@@ -15,7 +15,7 @@ from PIL import Image
 
 from frcnn import terminal
 from frcnn.data.tiles import check_tile_count
-from frcnn.datasets.images import ImageError, read_header, read_picture
+from frcnn.datasets.images import ImageError, read_header, read_pil_image
 from frcnn.errors import UserError
 from frcnn.inference.card import Card
 from frcnn.inference.live import CameraReader, LiveReader
@@ -165,7 +165,7 @@ class Stream:
         for source in sources:
             assert isinstance(source.place, Path)
             with self._skipping(source):
-                shot = self._shot(source, read_picture(source.place, pixel_range=self._card.pixel_range))
+                shot = self._shot(source, read_pil_image(source.place, pixel_range=self._card.pixel_range))
                 _warn_of_unseen_content(source.place, shot.pixels, self._card)
                 yield shot
 

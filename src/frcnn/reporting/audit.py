@@ -14,7 +14,7 @@ from frcnn.data.object_sizes import Scaling, input_sides
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset
 from frcnn.datasets.formats.writers import write_coco
-from frcnn.datasets.images import read_picture
+from frcnn.datasets.images import read_pil_image
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.datasets.layout.tree import stem_of
 from frcnn.errors import UserError
@@ -198,7 +198,7 @@ def _figure(dataset: Dataset, catalog: Catalog, index: int) -> tuple[str, str]:
     height, width = catalog.sizes[index]
     scale = _IMAGE_SIDE / max(height, width)
     size = max(1, round(width * scale)), max(1, round(height * scale))
-    picture = read_picture(catalog.path(index), at_least=size[::-1], pixel_range=catalog.pixel_range)
+    picture = read_pil_image(catalog.path(index), at_least=size[::-1], pixel_range=catalog.pixel_range)
     picture = picture.resize(size, Image.Resampling.BILINEAR)
     rows = catalog.rows(index)
     labels, ignored = catalog.labels[rows], catalog.ignored[rows]

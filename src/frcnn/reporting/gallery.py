@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.images import read_picture
+from frcnn.datasets.images import read_pil_image
 from frcnn.errors import UserError
 from frcnn.evaluation.analysis import Analysis, Verdict
 from frcnn.evaluation.results import group_rows
@@ -50,7 +50,7 @@ class _Photo:
         height, width = catalog.sizes[index].tolist()  # 0 where labels that were read without their images give none
         zoom = max(zoom, _LONG_SIDE / max(1, height, width))
         at_least = (round(zoom * height), round(zoom * width)) if height and width else None
-        self._image = read_picture(catalog.path(index), at_least=at_least, pixel_range=catalog.pixel_range)
+        self._image = read_pil_image(catalog.path(index), at_least=at_least, pixel_range=catalog.pixel_range)
         self.size = np.array((width, height) if at_least else self._image.size, float)
 
     def whole(self) -> tuple[Image.Image, float]:

@@ -23,7 +23,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.data.loader import Batch
 from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.provenance import packed
+from frcnn.datasets.inspection import pack_keys
 from frcnn.errors import UserError
 from frcnn.files import user_cache
 from frcnn.hardware import ranks
@@ -201,7 +201,7 @@ class DetectorModule(LightningModule):
         dataset, vit, cache = self.data.dataset, self.model.vit, self.settings.cache
         self.state.data_fingerprint = {name: split.fingerprint() for name, split in dataset.splits.items()}
         self.state.leak = str(dataset.leaks["val"]) if "val" in dataset.leaks else None
-        self.state.trained_on = packed(dataset.pictures["train"], dataset.trained_on_before)
+        self.state.trained_on = pack_keys(dataset.image_keys["train"], dataset.trained_on_before)
         self._peak_rate = scale_rates(self.trainer.optimizers[0], self.settings.optim.lr)
         is_worth_storing = self.device.type == "cpu"  # a GPU computes quicker than it reads
         if vit is not None and cache.max_gb and is_worth_storing:

@@ -17,7 +17,7 @@ from PIL import Image
 from frcnn import shell
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.formats.voc import OUR_DATABASE
-from frcnn.datasets.images import opened, read_picture
+from frcnn.datasets.images import opened, read_pil_image
 from frcnn.files import UniqueNames, Write, write_file
 from frcnn.terminal import Bar, plural
 
@@ -115,7 +115,7 @@ def portable_copy(file: Path, pixel_range: tuple[float, float] | None) -> tuple[
         kind = image.format
     if suffixes := _PORTABLE.get(kind or ""):
         return file.suffix if file.suffix.lower() in suffixes else suffixes[0], file.read_bytes()
-    return encode_image(read_picture(file, pixel_range=pixel_range), lossless=kind in _LOSSLESS)
+    return encode_image(read_pil_image(file, pixel_range=pixel_range), lossless=kind in _LOSSLESS)
 
 
 def encode_image(image: Image.Image, *, lossless: bool = False) -> tuple[str, bytes]:

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from PIL import Image
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.images import read_picture
+from frcnn.datasets.images import read_pil_image
 from frcnn.errors import Stopped
 from frcnn.evaluation.thresholds import by_label
 from frcnn.hardware.resources import peak_memory
@@ -71,7 +71,7 @@ def _picture(catalog: Catalog, index: int, scores: Scores) -> Image.Image:
     height, width = catalog.sizes[index].tolist()
     scale = min(_PICTURE_SIDE / max(height, width), 4)
     size = (max(1, round(height * scale)), max(1, round(width * scale)))
-    picture = read_picture(catalog.path(index), at_least=size, pixel_range=catalog.pixel_range)
+    picture = read_pil_image(catalog.path(index), at_least=size, pixel_range=catalog.pixel_range)
     found = results.select(
         (results.images == index) & (results.scores >= by_label(scores.threshold, catalog.classes)[results.labels])
     )
