@@ -2,17 +2,19 @@
 
 import errno
 import json
+import pickle
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 
 import frcnn
+from frcnn.hardware.launch import _pickled
 from frcnn.training.logger_guard import GuardedLogger
-from tests.training.harness import Hooks, differences, interrupt_after, weights_of
+from tests.training.harness import Hooks, differences, interrupt_after, process, weights_of
 
 SHORT = {"trainer.log_every_n_steps": 1, "trainer.max_steps": 2, "trainer.limit_val_batches": 1}
 IMPATIENT = {"trainer.logger_timeout": 1}
@@ -129,6 +131,20 @@ def test_a_connection_is_tried_until_it_works(monkeypatch):
     guard.close()
 
 
+def test_a_logger_that_computes_is_not_taken_for_one_that_hangs(monkeypatch, capsys):
+    monkeypatch.setattr("frcnn.training.logger_guard._IF_COMPUTING", 1000)
+
+    def make():
+        while time.thread_time() < 0.7:
+            pass
+        return Faulty([])
+
+    guard = GuardedLogger("mine", make, timeout=0.1)
+    assert isinstance(guard, Faulty)
+    guard.close()
+    assert capsys.readouterr().out == ""
+
+
 def test_the_users_code_sees_its_own_logger(tmp_path):
     logger = CSVLogger(tmp_path, name="mine")
     guard = GuardedLogger("mine", lambda: logger, timeout=60)
@@ -233,20 +249,25 @@ def test_an_outage_during_a_resume_does_not_lose_the_mlflow_run(tiny, mlflow):
 
 
 @slow
-@pytest.mark.parametrize("devices", [1, 2])
-def test_wandb_out_of_reach_costs_one_warning(tiny, tmp_path, monkeypatch, devices):
+def test_wandb_out_of_reach_costs_one_warning_and_the_process_ends(new_run, tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    run = new_run("logger=wandb", *(f"{key}={value}" for key, value in SHORT.items()))
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{unheard.getsockname()[1]}")
-        for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "HOME"):
-            monkeypatch.setenv(name, str(tmp_path / "home"))
-        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-        wandb = pytest.importorskip("wandb")
-        try:
-            logger = WandbLogger(save_dir=Path.cwd())
-            run = frcnn.train(tiny | SHORT | IMPATIENT | {"trainer.devices": devices}, logger=logger)
-        finally:
-            wandb.teardown()
-    assert run.state == "finished"
-    assert len(logger_warnings(run)) == 1
+        with process(tmp_path, *run.start_arguments) as started:
+            output = started.finish()
+    assert output.count("warning: the logger") == 1
+    assert "Traceback" not in output
+    assert run.file("best").is_file()
+
+
+@slow
+def test_a_wandb_logger_reaches_the_ranks_without_opening_a_run(monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setattr(wandb, "init", lambda **_: pytest.fail("it has called the server"))
+    assert pickle.loads(_pickled(WandbLogger(project="cells"))).name == "cells"

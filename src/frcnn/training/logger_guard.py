@@ -20,6 +20,7 @@ Call = Callable[[Any], Any]  # gets the real logger
 
 _QUICK_SECONDS = 0.25  # a call that is quicker is done when it returns, as it would be without the guard
 _SLOW_CALLS = 8  # after so many that were not, training no longer waits at all
+_COMPUTING_SECONDS, _IF_COMPUTING = 0.02, 6  # of the CPU in half a second, and the factor on the timeout for that
 _LONGEST_BACKLOG = 10_000  # calls
 _RETRY_SECONDS = 30
 _FAILED = object()
@@ -138,12 +139,15 @@ class GuardedLogger:
         return done
 
     def _wait(self, done: Future[Any]) -> Any:
-        deadline = time.monotonic() + self._timeout
+        """A logger that computes, as MLflow does when it makes its database, is not hanging, and gets longer."""
+        began, is_computing = time.monotonic(), True
         while not done.done():
-            if self.is_stalled or time.monotonic() > deadline:
+            if time.monotonic() - min(began, self._busy_since) > self._timeout * (_IF_COMPUTING if is_computing else 1):
                 self._warn_of_silence()
                 return None
-            wait([done], _QUICK_SECONDS)
+            used = time.process_time()
+            wait([done], 2 * _QUICK_SECONDS)
+            is_computing = time.process_time() - used > _COMPUTING_SECONDS
         return done.result()
 
     def _warn_of_silence(self) -> None:
