@@ -81,6 +81,11 @@ def test_corners_in_place_of_sizes_are_warned_about(read, capsys):
     assert "two corners" in capsys.readouterr().out
 
 
+def test_a_whole_file_of_corners_is_refused(read):
+    with pytest.raises(UserError, match="two corners"):
+        read([RESULT | {"bbox": [300, 300, 350, 350]}] * 10)
+
+
 def test_other_classes_are_left_out_on_request(read):
     assert len(read([RESULT, RESULT | {"category_id": 9}], skip_other_classes=True)) == 1
     assert len(read([])) == 0

@@ -48,9 +48,7 @@ def run(job: Job[CompareSettings], backbone: "nn.Module | None" = None) -> dict[
     out.claim(out.path / "compare.json", out.path / "report.html")
     if first.detector:
         out.open()  # what can fail does so before the work; so a results file, which comes second, is read first
-    b, a = (
-        Contender(each.name, each.results(split), each.detector and each.detector.classes) for each in (second, first)
-    )
+    b, a = (Contender(each.name, each.results(split), each.classes) for each in (second, first))
 
     catalog, caps, warnings, about = split.catalog, [], [], {"Data": split.describe()}
     for side, candidate, contender in (("A", first, a), ("B", second, b)):

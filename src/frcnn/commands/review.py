@@ -71,7 +71,7 @@ def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
     _check_keys(job)
     out = output_folder(settings, "review")
     conversion = LabelFolder(out, settings.labels) if settings.labels else None
-    judge = None if settings.folds else Candidate.open(_as_eval(job), parts and parts.backbone)
+    judge = None if settings.folds else Candidate.open(_as_eval(job), parts.backbone if parts else None)
     split = judge.open_split(out) if judge else Split.for_folds(settings.split or "train", settings.data.plain)
     whole = split.whole_dataset() if conversion else split.dataset
     out.guard.add_inputs(whole.inputs())
@@ -86,8 +86,8 @@ def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
             warnings.append(f"{seen}, and remembers their wrong labels too. Use folds=3 in place of ckpt_path.")
     else:
         results, title = _cross_validate(job, parts, split, out), "Cross-validated"
-        cap, threshold = job.given.get("model.max_detections"), None
-        cap = cap if isinstance(cap, int) else cap_for_results(catalog, results)
+        given, threshold = job.given.get("model.max_detections"), None
+        cap = given if isinstance(given, int) else cap_for_results(catalog, results)
         about = {"Models": f"{settings.folds} of {settings.model.name}, each judging the images that it never saw"}
     metrics = with_details(score(catalog, results, max_detections=cap), catalog, results, threshold=threshold)
     if metrics["AP50"] is not None and metrics["AP50"] < _WEAK_AP50:

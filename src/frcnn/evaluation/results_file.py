@@ -23,6 +23,7 @@ _SAME_DATA = (
     "To score some classes only, name them in data.classes."
 )
 _SKIPPED = -1
+_ENOUGH_TO_TELL = 10  # boxes; a few may look like corners by chance
 _OPTIONAL_SPACE = re.compile(r"\s*")
 
 
@@ -199,5 +200,7 @@ def _check_units(file: Path, catalog: Catalog, results: Results) -> None:
     outside = ((results.boxes[:, 2:] > 1.05 * limits) & (limits > 0)).any(axis=1).mean()
     if outside > 0.1:
         like_corners = (xywh[:, 2:] >= xywh[:, :2]).all()
+        if like_corners and len(results) >= _ENOUGH_TO_TELL:
+            raise LabelError(file, "its boxes are two corners, and not x, y, width, height", _FORMAT)
         cause = "two corners, not x, y, width, height" if like_corners else "in the pixels of resized images"
         terminal.warn(f"{outside:.0%} of the boxes in {file} reach beyond their image. Are they {cause}?")

@@ -105,6 +105,10 @@ class Candidate:
     def name(self) -> str:
         return shell.short_path(self.file)
 
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        return self.detector.classes if self.detector else None
+
     def scoring_cap(self, catalog: Catalog, results: Results) -> int:
         """The given cap or the model's own. A results file has none, and in tiles a model's is for each tile."""
         if (given := self.job.settings.model.max_detections) is not None:

@@ -61,7 +61,7 @@ class _Photo:
         sides = np.minimum(style.window_side(around), self.size)
         corner = np.clip((around[:2] + around[2:] - sides) / 2, 0, self.size - sides)
         view, scale = self._view(corner, sides, style.side)
-        rows = np.flatnonzero(((boxes[:, :2] < corner + sides) & (boxes[:, 2:] > corner)).all(axis=1))
+        rows = np.flatnonzero(((boxes[:, :2] < corner + sides) & (boxes[:, 2:] > corner)).all(axis=1)).tolist()
         placed = (boxes[rows] - np.tile(corner, 2)) * scale
         return pages.picture_uri(draw_boxes(view, placed, [""] * len(rows), colours=[colours[row] for row in rows]))
 
