@@ -85,7 +85,13 @@ def test_argparse_checks_a_help_where_we_stop_it():
 
 
 @pytest.mark.parametrize(
-    ("logger", "name"), [(WandbLogger, "_wandb_init"), (MLFlowLogger, "_run_id"), (MLFlowLogger, "_mlflow_client")]
+    ("logger", "name"),
+    [
+        (WandbLogger, "_wandb_init"),
+        (WandbLogger, "_experiment"),
+        (MLFlowLogger, "_run_id"),
+        (MLFlowLogger, "_mlflow_client"),
+    ],
 )
 def test_the_loggers_keep_a_runs_id_where_we_put_it(logger, name):
     """The slow tests of test_loggers.py show that it has its effect."""

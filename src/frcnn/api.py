@@ -21,7 +21,7 @@ from frcnn.commands import review as reviewing
 from frcnn.commands import runs as listing
 from frcnn.commands import train as training
 from frcnn.config.composing import compose_job, merged
-from frcnn.data.own_transforms import Transform
+from frcnn.data.transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
 from frcnn.training.module import DetectorModule

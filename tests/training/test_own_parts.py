@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 import frcnn
 from frcnn.config.dotted import updated
-from frcnn.data.own_transforms import transformed
+from frcnn.data.transforms import transformed
 from frcnn.model.structures import Target
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
 from tests.training import own_parts

@@ -44,7 +44,7 @@ Examples:
 
 def run(job: Job[TrainSettings], parts: "Parts | None" = None) -> "Run":
     """`parts` are the user's own objects, from a Python call."""
-    from frcnn.runs.moving_folder import MovingFolder
+    from frcnn.runs.folder import MovingFolder
     from frcnn.training.parts import Parts
     from frcnn.training.preparation import prepared_run, run_on_each_rank
     from frcnn.training.summary import close_finished, close_run

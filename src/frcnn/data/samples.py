@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from frcnn.data.own_transforms import Transform, transformed
 from frcnn.data.sampler import CROPS_SHUFFLED
 from frcnn.data.tiles import Crops
-from frcnn.data.transforms import LEAST_VISIBLE, Augment, Resize, View
+from frcnn.data.transforms import LEAST_VISIBLE, Augment, Resize, Transform, View, transformed
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.images import read_image, read_pil_image, to_rgb_tensor

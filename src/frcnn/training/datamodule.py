@@ -17,13 +17,11 @@ from torch.utils.data import DataLoader
 from frcnn import terminal
 from frcnn.config.composing import compose_job
 from frcnn.config.settings import TrainData
-from frcnn.data import own_transforms
 from frcnn.data.loader import Loader
-from frcnn.data.own_transforms import Transform
 from frcnn.data.sampler import Cursor, TrainBatches, limited, validation_batches
 from frcnn.data.samples import CropSamples, EvalSamples, TrainSamples
 from frcnn.data.tiles import training_crops
-from frcnn.data.transforms import Resize
+from frcnn.data.transforms import Resize, Transform, listed_transforms, transforms_as_setting, transforms_from_setting
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.datasets.depth import PixelRange
@@ -65,11 +63,11 @@ class DetectionDataModule(LightningDataModule):
         **keys: Any,
     ) -> None:
         super().__init__()
-        self.transforms = own_transforms.listed(transforms)
+        self.transforms = listed_transforms(transforms)
         if settings is None:
-            given = {"data": {"root": root, **keys}} | own_transforms.as_setting(self.transforms)
+            given = {"data": {"root": root, **keys}} | transforms_as_setting(self.transforms)
             settings = compose_job("train", given).settings.data
-            self.transforms = self.transforms or own_transforms.from_setting(settings.transforms)
+            self.transforms = self.transforms or transforms_from_setting(settings.transforms)
         self.settings: TrainData = settings
         self._dataset = dataset
         self._test: Catalog | None = None

@@ -26,7 +26,7 @@ from frcnn.config.keys import flatten, is_identity
 from frcnn.config.secrets import revealed
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import Stopped, UserError, first_line, import_extra
-from frcnn.runs.moving_folder import MovingFolder
+from frcnn.runs.folder import MovingFolder
 from frcnn.training.logger_guard import GuardedLogger
 
 _LOGGED_SECTIONS = ("seed", "weights", "module", "model", "optim", "data", "trainer", "ema", "early_stopping")

@@ -12,8 +12,7 @@ from torch import nn
 from frcnn.config.code import entries, instantiate, named
 from frcnn.config.dotted import Config
 from frcnn.config.settings import TrainSettings
-from frcnn.data import own_transforms
-from frcnn.data.own_transforms import Transform
+from frcnn.data.transforms import Transform, listed_transforms, transforms_as_setting, transforms_from_setting
 from frcnn.errors import UserError
 from frcnn.inference.loading import own_backbone
 from frcnn.inference.pipeline import copied
@@ -42,7 +41,7 @@ class Parts:
         return cls(
             module=module,
             backbone=copied(backbone),
-            transforms=own_transforms.listed(transforms or ()),
+            transforms=listed_transforms(transforms or ()),
             callbacks=_listed("callbacks", callbacks, Callback),
             loggers=_listed("logger", loggers, Logger),  # type: ignore[type-abstract]
         )
@@ -51,7 +50,7 @@ class Parts:
         """Notes on the parts that decide what is learnt, by which a resume knows that it needs them."""
         parts = {"module": self.module, "model.backbone": self.backbone}
         notes = {key: named(part) for key, part in parts.items() if part is not None}
-        return notes | own_transforms.as_setting(self.transforms)
+        return notes | transforms_as_setting(self.transforms)
 
     def completed(self, settings: TrainSettings) -> "Parts":
         """With those that the settings name. Loggers come later, since they need the run's folder."""
@@ -64,7 +63,7 @@ class Parts:
             self,
             module=module,
             backbone=own_backbone(settings.model.backbone) if self.backbone is None else self.backbone,
-            transforms=self.transforms or own_transforms.from_setting(settings.data.transforms),
+            transforms=self.transforms or transforms_from_setting(settings.data.transforms),
             callbacks=[
                 *self.callbacks,
                 *(instantiate(f"callbacks.{name}", each, Callback) for name, each in named_callbacks),

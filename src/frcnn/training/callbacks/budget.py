@@ -12,8 +12,7 @@ from lightning.pytorch import Callback, Trainer
 
 from frcnn import terminal
 from frcnn.config.rules import budget_seconds
-from frcnn.runs.folder import write_config
-from frcnn.runs.moving_folder import MovingFolder
+from frcnn.runs.folder import MovingFolder, write_config
 from frcnn.training.callbacks.progress import Throughput
 from frcnn.training.module import DetectorModule
 from frcnn.training.optim import HELD_SHARE

@@ -19,8 +19,7 @@ from frcnn.errors import RunError, Stopped, UserError
 from frcnn.files import beside_if_locked, newest, settle
 from frcnn.hardware import ranks
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, read_checkpoint, write_checkpoint
-from frcnn.runs.folder import IN_TRAINING
-from frcnn.runs.moving_folder import MovingFolder
+from frcnn.runs.folder import IN_TRAINING, MovingFolder
 from frcnn.training.callbacks.stopping import StopRequests
 from frcnn.training.module import DetectorModule
 from frcnn.training.summary import write_final_files

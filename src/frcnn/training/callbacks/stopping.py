@@ -13,7 +13,7 @@ from frcnn import terminal
 from frcnn.config.rules import seconds
 from frcnn.errors import Interrupted, Stopped
 from frcnn.hardware.launch import handlers_restored, listen
-from frcnn.runs.moving_folder import MovingFolder
+from frcnn.runs.folder import MovingFolder
 from frcnn.runs.plan import resume_command
 from frcnn.training.module import DetectorModule
 
