@@ -26,6 +26,7 @@ from frcnn.config.keys import flatten, is_identity
 from frcnn.config.secrets import revealed
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import Stopped, UserError, first_line, import_extra
+from frcnn.hardware.cluster import detect_cluster
 from frcnn.runs.folder import MovingFolder
 from frcnn.training.logger_guard import GuardedLogger
 
@@ -93,13 +94,15 @@ def open_loggers(
     named: Mapping[str, Callable[[], Logger]], own: Sequence[Logger], run_ids: Config, *, timeout: float
 ) -> Iterator[list[Any]]:
     """Each logger behind a guard. MLflow and W&B go on in the runs of `run_ids`, where new ones are noted in turn."""
-    makers = [*named.items(), *((type(logger).__name__, partial(lambda given: given, logger)) for logger in own)]
+    makers = list(named.items())
+    makers += [(type(logger).__name__, partial(lambda given: given, logger)) for logger in own]
+    cluster = detect_cluster()
     with _writer_thread_kept_quiet(), ExitStack() as closing:
         guards = []
         for name, make in makers:
             guards.append(GuardedLogger(name, make, timeout=timeout))
             closing.callback(guards[-1].close)
-        for guard in guards if rank_zero_only.rank == 0 else ():
+        for guard in guards if cluster is None or cluster.rank == 0 else ():
             closing.enter_context(_remote_run(guard, run_ids, timeout))
         yield guards
 
@@ -248,12 +251,12 @@ def log_settings(loggers: Sequence[Logger], settings: TrainSettings, step: int) 
 
 
 def _log_to_mlflow(logger: MLFlowLogger, values: Config, step: int) -> None:
-    """MLflow never changes a parameter. So tags hold every current value, and a run's length and devices alone."""
+    """MLflow never changes a parameter. So tags hold the current values, and the run's length is only a tag."""
     from mlflow.entities import RunTag
 
     run_id, client = str(logger.run_id), logger.experiment
     logged, texts = client.get_run(run_id).data, {key: str(value)[:_MLFLOW_LENGTH] for key, value in values.items()}
-    parameters = {}
+    parameters = Config()
     for key, text in texts.items():
         if key not in logged.params:
             parameters |= {key: text} if is_identity(key) else {}
