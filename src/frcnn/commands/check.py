@@ -59,7 +59,7 @@ def run(job: Job[CheckSettings]) -> dict[str, Any]:
     if copy is not None:
         terminal.say(copy.write(dataset))
     if "train" in dataset.splits:
-        keys = {group: job.choices[group] for group in ("data", "model") if group in job.typed}
+        keys: dict[str, Any] = {group: job.choices[group] for group in ("data", "model") if group in job.typed}
         keys |= {key: lookup(settings.plain, key) for key in job.typed if key.startswith(("data.", "model."))}
         keys |= {key: value for misfit in misfits for key, value in misfit.remedy.items()}
         terminal.say(f"Training can go ahead:\n  {shell.command('train', **keys)}", style="green")

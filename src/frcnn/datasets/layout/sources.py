@@ -316,7 +316,8 @@ def _with_backgrounds(sources: list[Source], unread: set[str]) -> list[Source]:
 
 def _background_owners(site: Site, folders: dict[Source, list[Path]], unread: set[str]) -> dict[Source, list[Path]]:
     """The folders without any labelled image that lie among a source's images, or that are named as backgrounds."""
-    tops, homes, owners = defaultdict(set), defaultdict(set), defaultdict(list)
+    owners: dict[Source, list[Path]] = defaultdict(list)
+    tops, homes = defaultdict(set), defaultdict(set)
     for source, own in folders.items():
         homes[source.home, "train" if source.role in (None, "trainval") else source.role].add(source)
         for folder in own:
