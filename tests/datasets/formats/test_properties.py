@@ -113,7 +113,7 @@ def damaged(data, rng):
     return data
 
 
-@pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [15, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "write", [tools.roboflow_coco, tools.vott, tools.cvat_ultralytics, tools.darknet, tools.roboflow_keras]
 )

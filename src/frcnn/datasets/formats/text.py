@@ -118,8 +118,9 @@ def read_json(file: str | Path, decoder: Decoder, shape: Any, what: str, limit: 
         raise LabelError(file, f"it is not {what} ({error})") from None
     except msgspec.DecodeError as error:
         reason, _, offset = str(error).removeprefix("JSON is malformed: ").removesuffix(")").partition(" (byte ")
-        line = 1 + data.count(b"\n", 0, int(offset or len(data)))
-        raise LabelError(file, f"malformed JSON at line {line}: {reason}") from None
+        end = int(offset or len(data))
+        line, column = 1 + data.count(b"\n", 0, end), end - data.rfind(b"\n", 0, end)
+        raise LabelError(file, f"malformed JSON at line {line}, column {column}: {reason}") from None
     except RecursionError:
         raise LabelError(file, "it is nested too deeply; the limit is about 1,000 levels") from None
 
