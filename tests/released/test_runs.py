@@ -14,7 +14,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from frcnn import Detector
-from frcnn.config.composing import CONF
+from frcnn.config.composing import CONF, composed
 from frcnn.config.dotted import updated
 from frcnn.config.keys import flatten
 from frcnn.runs import migrations
@@ -43,8 +43,10 @@ def change_defaults(tmp_path_factory, monkeypatch):
         settings = updated(yaml.safe_load(smoke.read_text()), {"trainer.max_epochs": 5, "defaults": []})
         smoke.write_text("# @package _global_\n" + yaml.safe_dump(settings))
         monkeypatch.setitem(migrations.ADDED_KEYS, "model.novelty", "old")
+        composed.cache_clear()
 
-    return change
+    yield change
+    composed.cache_clear()
 
 
 @pytest.fixture
