@@ -19,7 +19,7 @@ from frcnn.config.dotted import updated
 from frcnn.config.keys import flatten
 from frcnn.runs import migrations
 from frcnn.runs.checkpoint import read_checkpoint
-from frcnn.runs.plan import Plan
+from frcnn.runs.resuming import Plan
 from tests.released.conftest import FILES
 from tests.released.make import COMMAND, FRAME, MODELS, PICTURE, VIT_COMMAND
 from tests.training.harness import differences, stop_after, train

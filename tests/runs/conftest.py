@@ -1,6 +1,6 @@
 import pytest
 
-from frcnn.runs.plan import Plan
+from frcnn.runs.resuming import Plan
 
 
 @pytest.fixture

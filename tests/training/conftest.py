@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from frcnn.datasets.demo import write_shapes
-from tests.training.harness import Run
-
-SMALL_BACKBONE = "model.backbone=test_resnet"  # a run takes a third less time than with ResNet-18
+from tests.training.harness import SMALL_BACKBONE, Run
 
 
 @pytest.fixture(scope="session")

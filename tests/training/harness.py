@@ -23,6 +23,7 @@ from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import REPOSITORY, run_frcnn
 
 TINY = ("experiment=smoke", "trainer.accelerator=cpu")
+SMALL_BACKBONE = "model.backbone=test_resnet"  # a run takes a third less time than with ResNet-18
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -30,7 +30,9 @@ def test_best_survives_a_resume_while_last_moves_on(new_run, monkeypatch):
 
 
 def test_early_stopping_counts_across_a_resume(new_run, monkeypatch):
-    run = new_run("trainer.max_epochs=9", "data.batch_size=7", "early_stopping.patience=2")
+    run = new_run(
+        "trainer.max_epochs=9", "data.batch_size=7", "early_stopping.patience=2", "checkpoint.prefer_last=false"
+    )
     scoring(monkeypatch, 0.1, 0.5, 0.2, 0.5, 0.9)
     run.start(**stop_after(4))
     assert "Stopping early" in run.resume()

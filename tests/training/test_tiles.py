@@ -7,14 +7,14 @@ import torch
 from lightning.pytorch import Trainer
 
 from frcnn import DetectionDataModule, Detector, DetectorModule, UserError
-from tests.training.harness import Run, after_each_batch, differences, process, stop_after
+from tests.training.harness import SMALL_BACKBONE, Run, after_each_batch, differences, process, stop_after
 
 TILED = ("data.tile=64", "validation.loss=true", "trainer.limit_train_batches=3", "trainer.limit_val_batches=1")
 
 
 @pytest.fixture(scope="module")
 def tiled_run(seven_images, tmp_path_factory):
-    run = Run(tmp_path_factory.mktemp("tiled") / "run", seven_images, *TILED)
+    run = Run(tmp_path_factory.mktemp("tiled") / "run", seven_images, SMALL_BACKBONE, *TILED)
     assert "Training on tiles of 64 px" in run.start()
     return run
 

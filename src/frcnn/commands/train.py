@@ -10,7 +10,7 @@ from frcnn.config.settings import TrainSettings
 if TYPE_CHECKING:
     from frcnn.datasets.dataset import Dataset
     from frcnn.hardware.cluster import Rendezvous
-    from frcnn.runs.plan import Plan
+    from frcnn.runs.resuming import Plan
     from frcnn.training.parts import Parts
     from frcnn.training.summary import Run
 

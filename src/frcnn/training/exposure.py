@@ -12,7 +12,7 @@ from frcnn.datasets.inspection import unpack_keys
 from frcnn.errors import UserError
 from frcnn.runs.checkpoint import RunState, peek_state
 from frcnn.runs.finding import followed
-from frcnn.runs.plan import Plan
+from frcnn.runs.resuming import Plan
 
 
 def with_exposure(dataset: Dataset, plan: Plan) -> Dataset:

@@ -44,6 +44,7 @@ from frcnn.training.derive import with_derived
 from frcnn.training.ema import new_average, update_average
 from frcnn.training.loggers import log_settings
 from frcnn.training.optim import (
+    RunLength,
     build_optimizer,
     check_arguments,
     clip_gradient_norm,
@@ -51,7 +52,6 @@ from frcnn.training.optim import (
     scale_rates,
     set_rate,
 )
-from frcnn.training.schedule import RunLength
 from frcnn.training.validation import Scores, Validated, score_pass, validations_since_gain
 from frcnn.training.weights import new_model
 

@@ -9,7 +9,7 @@ from frcnn.config.settings import Trainer, TrainSettings
 from frcnn.errors import UserError
 from frcnn.hardware.cluster import Cluster
 from frcnn.hardware.devices import check_own_device, checked_devices, choose_accelerator, devices_of, gpu_count
-from frcnn.runs.plan import Plan
+from frcnn.runs.resuming import Plan
 from frcnn.terminal import plural
 
 

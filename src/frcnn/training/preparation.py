@@ -22,7 +22,7 @@ from frcnn.legacy.training import with_imports
 from frcnn.runs import folder, resuming
 from frcnn.runs.checkpoint import RunState
 from frcnn.runs.identity import as_requested, without_notes
-from frcnn.runs.plan import Plan
+from frcnn.runs.resuming import Plan
 from frcnn.training.derive import with_derived
 from frcnn.training.exposure import with_exposure
 from frcnn.training.optim import check_arguments

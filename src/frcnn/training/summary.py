@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from frcnn import shell, terminal
+from frcnn.config.dotted import lookup, within
+from frcnn.config.keys import DATA_PATH_KEYS
 from frcnn.config.settings import TrainSettings
 from frcnn.data.object_sizes import size_misfits
 from frcnn.datasets.catalog import Catalog
@@ -21,7 +23,7 @@ from frcnn.reporting.summary import format_figure, headline, score_warnings
 from frcnn.runs.checkpoint import BEST, LAST, VALIDATION_LOSS, RunState, folder_of, merit, read_outline
 from frcnn.runs.description import about
 from frcnn.runs.finding import last_of
-from frcnn.runs.plan import Plan, resume_command
+from frcnn.runs.resuming import Plan, resume_command
 from frcnn.terminal import plural
 from frcnn.training.exposure import exposed_images
 from frcnn.training.validation import Best
@@ -126,7 +128,8 @@ def run_warnings(state: RunState, dataset: Dataset, metrics: Metrics) -> list[st
     if metrics["AP50"] is None or metrics["AP50"] >= _NEAR_ZERO:
         return leaks
     causes = "".join(f"\n  - {cause}" for cause in likely_causes(state, dataset))
-    audit = f"\n`{shell.command('check')}` with this run's data.* keys draws the labels on their images."
+    data = {key: lookup(state.config, key) for key in state.requested.get("chosen", ()) if within(key, *DATA_PATH_KEYS)}
+    audit = f"\nTo see the labels on their images: {shell.command('check', **data)}"
     return [*leaks, f"AP is near 0. Likely causes:{causes}{audit}"]
 
 

@@ -26,7 +26,7 @@ from frcnn.hardware.resources import explained_faults, share_threads
 from frcnn.ops.machine import keep_freed_memory
 from frcnn.runs.checkpoint import VALIDATION_LOSS, RunState
 from frcnn.runs.folder import MovingFolder
-from frcnn.runs.plan import Plan
+from frcnn.runs.resuming import Plan
 from frcnn.training.callbacks.budget import Budget
 from frcnn.training.callbacks.checkpoint import CheckpointFiles, Saving
 from frcnn.training.callbacks.collectives import FewerCollectives

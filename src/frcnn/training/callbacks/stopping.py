@@ -14,7 +14,7 @@ from frcnn.config.rules import seconds
 from frcnn.errors import Interrupted, Stopped
 from frcnn.hardware.launch import handlers_restored, listen
 from frcnn.runs.folder import MovingFolder
-from frcnn.runs.plan import resume_command
+from frcnn.runs.resuming import resume_command
 from frcnn.training.module import DetectorModule
 
 _ECHO_SECONDS = 0.05  # wrappers such as `timeout` deliver one interrupt twice
