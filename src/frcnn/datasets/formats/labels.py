@@ -153,7 +153,11 @@ def collect(reading: Reading, images: Images, labels: Labels | None = None, *, r
     """The labels of all of the source's files. `row_by_row` says that a file lists an image again for each box."""
     labels = labels or Labels()
     regions = []
-    for image, place, shapes in (_by_file if reading.image_files else _by_name)(reading, images, labels, row_by_row):
+    if reading.image_files:
+        entries = _by_file(reading, images, labels)
+    else:
+        entries = _by_name(reading, images, labels, row_by_row)
+    for image, place, shapes in entries:
         try:
             parsed = _join_groups(shapes)
         except ValueError as error:
@@ -180,7 +184,7 @@ def collect(reading: Reading, images: Images, labels: Labels | None = None, *, r
 _Entries = Iterator[tuple[int, str, Iterable[Parsed]]]  # an image's index, how a finding names it, and its shapes
 
 
-def _by_file(reading: Reading, images: Images, labels: Labels, row_by_row: bool) -> _Entries:
+def _by_file(reading: Reading, images: Images, labels: Labels) -> _Entries:
     for file in reading.image_files:
         try:
             found = list(images(Path(file), reading)) if file else [LabelledImage()]
