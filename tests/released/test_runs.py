@@ -40,7 +40,8 @@ def change_defaults(tmp_path_factory, monkeypatch):
         later = {"seed": 7, "model.roi.sampling_ratio": 1, "model.novelty": "new", "data.augment.flip": 0.1}
         (conf / "train.yaml").write_text(yaml.safe_dump(updated(settings, later)))
         smoke = conf / "experiment/smoke.yaml"
-        settings = updated(yaml.safe_load(smoke.read_text()), {"trainer.max_epochs": 5, "defaults": []})
+        later = {"trainer.max_epochs": 5, "defaults": [{"override /model": "resnet18_lite"}]}
+        settings = updated(yaml.safe_load(smoke.read_text()), later)
         smoke.write_text("# @package _global_\n" + yaml.safe_dump(settings))
         monkeypatch.setitem(migrations.ADDED_KEYS, "model.novelty", "old")
         composed.cache_clear()
