@@ -150,13 +150,13 @@ def test_hls_does_not_wait_for_a_slow_reader_and_counts_what_it_drops(tmp_path, 
         ("s3cr-wrong", [], 2, "401"),
         ("s3cr#/et", [], 2, "%23"),
         (PASSWORD, ["--cfg", "job"], 0, "admin:***@"),
-        (PASSWORD, ["-m", "threshold=0.1,0.2"], 0, "Job 1"),
+        (PASSWORD, ["-m", "threshold=0.1,0.2", "retries=0"], 2, "Job 1"),
         (PASSWORD, ["{address}"], 2, "KEY=VALUE"),
         (PASSWORD, ["threshold={address}"], 2, "not valid"),
     ],
 )
 def test_no_refusal_shows_the_password(frcnn_cli, checkpoint, password, more, status, expected):
-    with Camera() as camera:
+    with Camera(lengths=(10, 10)) as camera:
         address = camera.address("rtsp", password=password)
         more = [word.format(address=address) for word in more]
         outcome = frcnn_cli("predict", f"ckpt_path={checkpoint}", f"source={address}", *more)
