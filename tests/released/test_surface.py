@@ -24,7 +24,12 @@ def test_no_released_name_is_gone(part, tmp_path, monkeypatch):
 def test_each_command_can_be_repeated_into_what_the_released_code_wrote(frcnn_cli, released_environment):
     subprocess.run([sys.executable, surface.__file__, "surface.json"], env=released_environment, check=True)
     assert json.loads(Path("surface.json").read_text()) == PINNED
-    for command in (*surface.REPEATABLE, (*surface.REPEATABLE[-1], "trainer.max_steps=3")):
+    check, evaluate, predict, export, train = surface.REPEATABLE
+    for command in (check, evaluate, predict):  # version 0.1.0 kept no ledger of its outputs
+        assert "overwrite=true" in frcnn_cli(*command).output
+        status, output = frcnn_cli(*command, "overwrite=true")
+        assert status == 0, output
+    for command in (check, evaluate, predict, export, train, (*train, "trainer.max_steps=3")):
         status, output = frcnn_cli(*command)
         assert status == 0, output
     assert "Resuming" in output
