@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from frcnn.errors import RunError, UserError
 
@@ -84,8 +85,13 @@ def failing_together() -> Iterator[None]:
         raise next(filter(None, gather(failure)))
 
 
-def mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A DDP hook. All-reduce adds three or more ranks in an order that follows DDP's buckets, which a resume resets."""
+def add_gradients_in_rank_order(model: torch.nn.Module | None) -> None:
+    """All-reduce adds three or more ranks in an order that follows DDP's buckets, which a resume resets."""
+    if isinstance(model, DistributedDataParallel) and dist.get_world_size() > 2:
+        model.register_comm_hook(None, _mean_in_rank_order)
+
+
+def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     gradients = bucket.buffer()
     parts = [torch.empty_like(gradients) for _ in range(dist.get_world_size())]
 

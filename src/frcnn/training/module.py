@@ -1,6 +1,5 @@
 """The LightningModule. It is complete under a stock Trainer: schedule, average, scores and resuming are all here."""
 
-import json
 import math
 import os
 from collections.abc import Mapping
@@ -10,15 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from frcnn.config.code import named
-from frcnn.config.composing import compose_job, merged
-from frcnn.config.dotted import Config, updated, within
-from frcnn.config.keys import LENGTH_KEYS
+from frcnn.config.composing import merged
 from frcnn.config.settings import TrainSettings
 from frcnn.data.loader import Batch
 from frcnn.data.sampler import Cursor, TrainBatches
@@ -29,34 +24,26 @@ from frcnn.files import user_cache
 from frcnn.hardware import ranks
 from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
-from frcnn.inference.loading import own_backbone
-from frcnn.inference.pipeline import Pipeline, build_resize, copied
+from frcnn.inference.pipeline import Pipeline, build_resize
 from frcnn.inference.prediction import Prediction
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
 from frcnn.model.structures import Detections, Piece
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
-from frcnn.runs.identity import as_requested, normalised, without_notes
-from frcnn.runs.presets import check_preset
 from frcnn.training import resume
 from frcnn.training.datamodule import DetectionDataModule, Inputs
-from frcnn.training.derive import with_derived
 from frcnn.training.ema import new_average, update_average
 from frcnn.training.loggers import log_settings
+from frcnn.training.module_keys import ModuleKeys, pack_model_state, unpack_model_state
 from frcnn.training.optim import (
     RunLength,
     build_optimizer,
-    check_arguments,
     clip_gradient_norm,
     learning_rate,
     scale_rates,
     set_rate,
 )
 from frcnn.training.validation import Scores, Validated, score_pass, validations_since_gain
-from frcnn.training.weights import new_model
-
-_MODULE_KEYS = ("experiment", "model", "optim", "seed", "weights", "ema", "cache", "validation")
-_PART_OF_THE_MODEL = ("pixel_range", "tile")  # the keys of `data` that say how it sees an image
 
 
 class Step(NamedTuple):
@@ -91,13 +78,13 @@ class DetectorModule(LightningModule):
         **keys: Any,
     ) -> None:
         super().__init__()
-        self._given: _GivenKeys | None = None  # None under `frcnn train`
+        self._keys: ModuleKeys | None = None  # None under `frcnn train`
         if isinstance(settings, RunState):
             self.state = settings
-            self._use(keys["model"])
+            self._set_model(keys["model"])
         else:
-            self._given = _GivenKeys(merged(settings, keys), copied(backbone))
-            self.state = RunState(config=without_notes(self._given.job.settings).plain)
+            self._keys = ModuleKeys(merged(settings, keys), backbone)
+            self.state = self._keys.new_state()
         self.latest: Step | None = None
         self.scores: Scores | None = None  # of the latest validation or test
         self.store: FeatureStore | None = None
@@ -148,7 +135,7 @@ class DetectorModule(LightningModule):
         """Detects with this module's weights, or their average, on this module's device."""
         return Detector(Pipeline(self._predictor, build_resize(self.settings.model)), Card.from_state(self.state))
 
-    def _use(self, model: FasterRCNN) -> None:
+    def _set_model(self, model: FasterRCNN) -> None:
         self.model = model
         self.average = None if self.settings.ema.decay is None else new_average(model)
 
@@ -173,15 +160,12 @@ class DetectorModule(LightningModule):
     def setup(self, stage: str) -> None:
         self._stage, self.latest, self.resumed_at = stage, None, None
         needs_model = not self.classes and (stage == "fit" or self.settings.weights is not None)
-        if self._given is not None and (needs_model or stage == "fit"):
-            self.settings = _under(self.trainer, self.data, self.settings, is_built=bool(self.classes))
-            self.state.requested = self._given.job.settings.plain | self.settings.plain
-        if self._given is not None and needs_model:
-            check_preset(self._given.job)
-            train, backbone = self.data.train, self._given.backbone
-            self.settings = with_derived(self.settings, train, backbone, speaks=self.trainer.is_global_zero)
-            self._use(new_model(self.settings, train.classes, backbone, load_weights=True))
-            self.state.classes, self.state.class_ids = list(train.classes), list(train.class_ids)
+        if self._keys is not None and (needs_model or stage == "fit"):
+            self._keys.add_trainer_settings(self.state, self.trainer, self.data.settings)
+            if needs_model:
+                self._set_model(
+                    self._keys.model_for_data(self.state, self.data.train, speaks=self.trainer.is_global_zero)
+                )
         if stage == "fit":
             self._averaged_step = self.global_step
             if not self.global_step:
@@ -198,18 +182,20 @@ class DetectorModule(LightningModule):
                 "Start from its weights instead, with DetectorModule(weights=CHECKPOINT)."
             )
         self._batches = self.data.batches
-        dataset, vit, cache = self.data.dataset, self.model.vit, self.settings.cache
+        dataset = self.data.dataset
         self.state.data_fingerprint = {name: split.fingerprint() for name, split in dataset.splits.items()}
         self.state.leak = str(dataset.leaks["val"]) if "val" in dataset.leaks else None
         self.state.trained_on = pack_keys(dataset.image_keys["train"], dataset.trained_on_before)
         self._peak_rate = scale_rates(self.trainer.optimizers[0], self.settings.optim.lr)
-        is_worth_storing = self.device.type == "cpu"  # a GPU computes quicker than it reads
-        if vit is not None and cache.max_gb and is_worth_storing:
+        if self.device.type == "cpu":
+            self._open_feature_store()  # a GPU computes features quicker than it reads them
+            ranks.add_gradients_in_rank_order(self.trainer.strategy.model)
+
+    def _open_feature_store(self) -> None:
+        vit, cache = self.model.vit, self.settings.cache
+        if vit is not None and cache.max_gb:
             folder = Path(cache.dir or user_cache() / "features")
             vit.feature_cache = self.store = FeatureStore(folder, limit=int(cache.max_gb * 1e9), vit=vit)
-        wrapper = self.trainer.strategy.model
-        if isinstance(wrapper, DistributedDataParallel) and self.device.type == "cpu" and self.trainer.world_size > 2:
-            wrapper.register_comm_hook(None, ranks.mean_in_rank_order)
 
     def teardown(self, stage: str) -> None:
         self._stage = None
@@ -248,12 +234,16 @@ class DetectorModule(LightningModule):
         assert step is not None, "a subclass's on_train_batch_start must call super()"
         terms = torch.stack([loss.float().reshape(()) for loss in losses.values()])
         # The step's one read from the device. It comes before the backward pass is queued, so it waits for little.
-        by_rank = self.data.flags.gather_with(terms.detach())
+        self._record_losses(step, list(losses), self.data.flags.gather_with(terms.detach()))
+        return terms.sum() * step.rank_weights[self.global_rank]
+
+    def _record_losses(self, step: Step, names: list[str], by_rank: list[list[float]]) -> None:
+        """Check each rank's terms, and log their mean."""
         for rank, values in enumerate(by_rank):
-            named = zip(losses, values, strict=True)
-            if broken := [f"{name} = {value}" for name, value in named if not math.isfinite(value)]:
+            pairs = zip(names, values, strict=True)
+            if broken := [f"{name} = {value}" for name, value in pairs if not math.isfinite(value)]:
                 raise self.divergence(f"the loss ({', '.join(broken)}) is", rank)
-        for place, name in enumerate(losses):
+        for place, name in enumerate(names):
             weighted = (values[place] * weight for values, weight in zip(by_rank, step.rank_weights, strict=True))
             step.losses[name] = sum(weighted) / len(by_rank)
         total = sum(step.losses.values())
@@ -262,7 +252,6 @@ class DetectorModule(LightningModule):
         for name, value in (figures | {"step": step.number, "epoch": self.current_epoch}).items():
             on_cpu = torch.tensor(float(value), device="cpu")  # Lightning would copy a float to the GPU, and wait
             self.log(name, on_cpu, prog_bar=name == "train/loss")
-        return terms.sum() * step.rank_weights[self.global_rank]
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -388,7 +377,7 @@ class DetectorModule(LightningModule):
                 entry = self.state.history.pop()
             self.state.history.append(entry | scores.overall)
             self.state.losses = (0.0, 0)
-            self._log_alike({"step": self.global_step, "epoch": epoch})
+            self._log_agreed({"step": self.global_step, "epoch": epoch})
 
     def on_test_start(self) -> None:
         self._validated = []
@@ -411,11 +400,11 @@ class DetectorModule(LightningModule):
         validated, self._validated = self._validated, []
         self.scores = score_pass(catalog, validated, self.classes, max_detections=self.settings.model.max_detections)
         figures = self.scores.overall
-        self._log_alike({f"{split}/{name}": value for name, value in figures.items() if value is not None})
+        self._log_agreed({f"{split}/{name}": value for name, value in figures.items() if value is not None})
         return self.scores
 
-    def _log_alike(self, figures: Mapping[str, float]) -> None:
-        """Figures that are the same on all ranks."""
+    def _log_agreed(self, figures: Mapping[str, float]) -> None:
+        """For figures that are the same on all ranks."""
         for name, value in figures.items():
             self.log(name, float(value), prog_bar=name == "val/AP", sync_dist=True, reduce_fx="max")
 
@@ -432,9 +421,9 @@ class DetectorModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         saved = RunState.of(as_checkpoint(checkpoint, Path("the checkpoint")))
-        if self._given is not None:
-            self._given.check(TrainSettings(saved.config), self.settings, resumes=self._stage == "fit")
-        self._adopt(saved)
+        if self._keys is not None:
+            self._keys.check_saved(self.state, saved, resumes=self._stage == "fit")
+        self._take_model_of(saved)
         self.state.history, self.state.losses, self.state.best_step = list(saved.history), saved.losses, saved.best_step
         checkpoint["state_dict"] = resume.restored_weights(self, checkpoint)
         if self._stage == "fit":
@@ -450,7 +439,7 @@ class DetectorModule(LightningModule):
         self.resumed_at = self._averaged_step = step
         batches.cursor = Cursor(**saved.cursor)
         # A run of ours that stopped before its final files were written validates once more on its way there.
-        closes = self._given is None and self.is_over(step) and self.data.val is not None
+        closes = self._keys is None and self.is_over(step) and self.data.val is not None
         validates = closes or (batches.batches_done > 0 and not self.state.has_validated(step))
         checkpoint["loops"] = {"fit_loop": resume.resume_loops(batches, step=step, validates=validates)}
         checkpoint.setdefault("lr_schedulers", [])
@@ -470,86 +459,21 @@ class DetectorModule(LightningModule):
         """
         checkpoint = read_checkpoint(Path(checkpoint_path).expanduser())
         module = cls(**keys)
-        if module._given is not None:
-            given = {key: value for key, value in module._given.job.given.items() if not within(key, "model")}
-            given["cache"] = module.settings.cache.plain  # where files go is not for a checkpoint to say
-            module.settings = without_notes(TrainSettings(RunState.of(checkpoint).config).updated(given))
+        if module._keys is not None:
+            module._keys.add_saved_settings(module.state, RunState.of(checkpoint))
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
     def get_extra_state(self) -> Tensor:
         """What it takes to build `model`. With that a module can load another's state dict, as after ddp_spawn."""
-        data = {key: self.settings.data.plain[key] for key in _PART_OF_THE_MODEL}
-        config = {"model": self.settings.model.plain, "data": data}
-        known = {name: getattr(self.state, name) for name in ("classes", "class_ids", "threshold", "class_thresholds")}
-        text = json.dumps(known | {"config": config}, sort_keys=True)
-        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+        return pack_model_state(self.state)
 
     def set_extra_state(self, state: Tensor) -> None:
-        saved = RunState(**json.loads(bytes(state.tolist())))
-        if saved.classes:
-            self._adopt(saved)
+        if (saved := unpack_model_state(state)).classes:
+            self._take_model_of(saved)
 
-    def _adopt(self, saved: RunState) -> None:
-        """Become the model that `saved` describes, except for the `model.*` keys that the user has given."""
+    def _take_model_of(self, saved: RunState) -> None:
         self.state.threshold, self.state.class_thresholds = saved.threshold, saved.class_thresholds
-        if self._given is None:  # `frcnn train` has built that model
-            return
-        theirs, before = TrainSettings(saved.config), self.settings.model.plain
-        given = {
-            key: value for key, value in self._given.job.overrides.items() if within(key, "model") and value != "auto"
-        }
-        model = theirs.updated(given).model.plain
-        data = {f"data.{key}": theirs.data.plain[key] for key in _PART_OF_THE_MODEL}
-        self.settings = self.settings.updated({"model": model, **data})
-        if model != before or saved.classes != self.state.classes:
-            self._use(new_model(self.settings, tuple(saved.classes), self._given.backbone, load_weights=False))
-            self.state.classes, self.state.class_ids = list(saved.classes), list(saved.class_ids)
-
-
-class _GivenKeys:
-    """The arguments of a module that runs under the user's own Trainer."""
-
-    def __init__(self, keys: Config, backbone: nn.Module | None) -> None:
-        own = {} if backbone is None else {"model.backbone": named(backbone)}
-        self.job = job = as_requested(compose_job("train", merged(keys, own)))
-        if others := [key for key in job.typed if not within(key, *_MODULE_KEYS)]:
-            raise UserError(
-                f"{others[0]} is not for a DetectorModule, which takes {', '.join(_MODULE_KEYS)}.\n"
-                "Give data's keys to the DetectionDataModule, and the rest to the Trainer; or use frcnn.train."
-            )
-        check_arguments(job.settings.optim, job.overrides)
-        torch.manual_seed(job.settings.seed)  # for the random weights of a backbone or a subclass
-        self.backbone = own_backbone(job.settings.model.backbone) if backbone is None else backbone
-
-    def check(self, saved: TrainSettings, ours: TrainSettings, *, resumes: bool) -> None:
-        job = self.job
-        if "model" in job.typed and saved.model.name != job.settings.model.name:
-            raise UserError(
-                f"the checkpoint's model is {saved.model.name}, not {job.settings.model.name}.\nLeave out model=."
-            )
-        if resumes and saved.optim.name != ours.optim.name:
-            raise UserError(
-                f"the checkpoint's optimiser is {saved.optim.name}, not {ours.optim.name}.\n"
-                f"Make the module with optim='{saved.optim.name}'; or start anew, with weights=CHECKPOINT."
-            )
-
-
-def _under(trainer: Trainer, data: DetectionDataModule, settings: TrainSettings, *, is_built: bool) -> TrainSettings:
-    """`settings`, with what the Trainer and the DataModule have been told."""
-    if trainer.overfit_batches:  # type: ignore[attr-defined]
-        raise UserError("overfit_batches is not supported.\nGive a small dataset as both train= and val=.")
-    changes = dict.fromkeys(LENGTH_KEYS) | {
-        "data": data.settings.plain,
-        "trainer.max_epochs": trainer.max_epochs,
-        "trainer.max_steps": trainer.max_steps,
-        "trainer.accumulate_grad_batches": trainer.accumulate_grad_batches,
-    }
-    if trainer.gradient_clip_val is not None:
-        changes["trainer.gradient_clip_val"] = trainer.gradient_clip_val
-    if is_built and data.settings.pixel_range == "auto":
-        changes["data.pixel_range"] = settings.data.pixel_range
-    if is_built and data.settings.plain["tile"] == "auto":
-        changes["data.tile"] = settings.data.tile
-    return TrainSettings(normalised(updated(settings.plain, changes), {}))
+        if self._keys is not None and (model := self._keys.model_for_saved(self.state, saved)) is not None:
+            self._set_model(model)
