@@ -134,6 +134,15 @@ def test_nothing_imports_what_a_checkpoint_names(tiny, trained_run, key):
         assert not Path("imported").exists()
 
 
+def test_weights_that_pass_for_an_import_bring_no_code(tiny, trained_run):
+    Path("planted.py").write_text("open('imported', 'w').close()")
+    model = read_checkpoint(trained_run / "checkpoints/previous.ckpt")["frcnn"]["config"]["model"]
+    planted(trained_run, "model", model | {"branch": "master", "backbone": {"_target_": "planted.Part"}})
+    with pytest.raises(frcnn.UserError, match=r"If you trust it, add model\.backbone\._target_=planted\.Part"):
+        frcnn.train({"data.root": tiny["data.root"], "weights": "planted.ckpt"})
+    assert not Path("imported").exists()
+
+
 @pytest.mark.slow
 def test_an_interpolation_in_a_checkpoint_stays_text(tiny, trained_run, monkeypatch):
     monkeypatch.setenv("PRIVATE", "a private value")

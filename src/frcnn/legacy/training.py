@@ -16,6 +16,7 @@ from frcnn.errors import UserError
 from frcnn.legacy.convert import imported_checkpoint
 from frcnn.legacy.source import is_source, parse_source
 from frcnn.model.tensor_file import read_tensor_file
+from frcnn.runs import trust
 from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint, write_checkpoint
 
 
@@ -65,9 +66,10 @@ def _with_model_of(file: Path, job: Job[TrainSettings]) -> Job[TrainSettings]:
             f"weights={file} comes from faster-rcnn.pytorch and does not fit model={config['model']['name']}.\n"
             f"Use model={saved['name']}."
         )
-    terminal.say(f"The weights come from faster-rcnn.pytorch, so the model is theirs: model={saved['name']}.")
     own = {key: value for key, value in job.overrides.items() if within(key, "model")}
     config = updated(config | {"model": saved}, own | {"choices.model": saved["name"]})
+    trust.substitutes(config, job.settings.plain, file)  # refuses a backbone that only the file names
+    terminal.say(f"The weights come from faster-rcnn.pytorch, so the model is theirs: model={saved['name']}.")
     config["chosen"] = [*config["chosen"], "choices.model", *flatten(saved, "model.")]
     return replace(job, settings=TrainSettings(config))
 

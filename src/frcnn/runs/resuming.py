@@ -182,7 +182,7 @@ def _resumed(
     if job.settings.ckpt_path == "auto" and differences(job, requested):  # it is this command's run now
         chosen = job.settings.chosen
     now = {key: job.settings.plain[key] for key in ("ckpt_path", "runs_dir", "overwrite", "started_in")} | changes
-    now |= trust.replacements(updated(config, now), job.settings.plain, file)
+    now |= trust.substitutes(updated(config, now), job.settings.plain, file)
     return Plan(
         settings=TrainSettings(updated(config, again | now | {"run_dir": run_dir and str(run_dir)})),
         requested=updated(requested, now | {"chosen": chosen}),

@@ -28,13 +28,13 @@ _KEY_BYTES = 32
 
 
 def signature_line(config: Config) -> str:
-    """For config.yaml. All that `config` names has come from the user, or has passed `replacements`."""
+    """For config.yaml. All that `config` names has come from the user, or has passed `substitutes`."""
     values = {key: lookup(config, key) for key in _GUARDED_KEYS}
     signatures = [_signature(key, value) for key, value in values.items() if not _is_harmless(key, value)]
     return f"# Signed for the user who ran it: {' '.join(filter(None, signatures))}\n"
 
 
-def replacements(saved: Config, given: Config, checkpoint: Path) -> Config:
+def substitutes(saved: Config, given: Config, checkpoint: Path) -> Config:
     """What a resumed run gets for the saved values that it cannot use. A UserError if it needs one of them."""
     instead = {}
     for key in _GUARDED_KEYS:
