@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from frcnn.config.dotted import Config, filled
-from frcnn.config.keys import flatten
+from frcnn.config.keys import flatten, without_credentials
 
 # Each key that was added after the first release, with the value that behaves as runs did before it existed.
 # That need not be its default. A key that only a new preset or optimiser has needs no line here.
@@ -37,17 +37,18 @@ ADDED_KEYS: Config = {
 }
 
 
-def upgraded(facts: Config) -> Config:
+def upgraded(stored: Config) -> Config:
     """A checkpoint's "frcnn" entry, as this version would have written it for the same run."""
-    facts = facts | {"config": with_added_keys(facts["config"])}
-    if requested := facts.get("requested"):
+    stored = stored | {"config": _upgraded_settings(stored["config"])}
+    if requested := stored.get("requested"):
         chosen = requested["chosen"] if "chosen" in requested else chosen_keys(requested)
-        facts["requested"] = with_added_keys(requested) | {"chosen": chosen}
-    return facts
+        stored["requested"] = _upgraded_settings(requested) | {"chosen": chosen}
+    return stored
 
 
-def with_added_keys(config: Config) -> Config:
-    return filled(config, ADDED_KEYS)
+def _upgraded_settings(config: Config) -> Config:
+    """Earlier versions stored credentials, which no command is to print or pass on."""
+    return without_credentials(filled(config, ADDED_KEYS), remember=False)
 
 
 def chosen_keys(requested: Config) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
-from frcnn.config.keys import CODE_KEYS, DATA_PATH_KEYS, LENGTH_KEYS, flatten, is_identity, kind_of, without_credentials
+from frcnn.config.keys import CODE_KEYS, DATA_PATH_KEYS, LENGTH_KEYS, flatten, is_identity, kind_of
 from frcnn.config.settings import Kind, TrainSettings
 from frcnn.errors import UserError
 from frcnn.runs import finding, trust
@@ -169,10 +169,7 @@ def _resumed(
             f"{file} holds weights, but not the state of a run.\n"
             f"Start a new run from it: {shell.join(shell.override('weights', file))} in place of ckpt_path."
         )
-    requested, config = (
-        without_credentials(finding.followed(each, state.started_in), remember=False)  # earlier versions stored them
-        for each in (state.requested, state.config)
-    )
+    requested, config = (finding.followed(each, state.started_in) for each in (state.requested, state.config))
     changes = _overrides_on_resume(job, requested, config)
     _refuse_fixed(changes, requested, file)
     again = {key: lookup(requested, key) for key in _RESOLVED_FOR_THE_MACHINE}
