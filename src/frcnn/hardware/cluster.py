@@ -242,7 +242,7 @@ class Rendezvous:
                 raise RunError(f"{who} has waited {patience[1] / 60:g} minutes for {awaited}, and gives up.\n{remedy}")
             if waited > patience[0] and not has_spoken:
                 notice = f"{who} is waiting for {awaited}, for up to {patience[1] / 60:g} minutes."
-                notice += f"\n{remedy}" * (purpose == "to start")
+                notice += f"\n{remedy}" if purpose == "to start" else ""
                 print(terminal.printable(notice), file=sys.stderr, flush=True)  # only rank 0's console speaks
                 has_spoken = True
             time.sleep(min(0.02 + waited / 10, 1))
@@ -266,5 +266,4 @@ class Rendezvous:
 
 
 def _named(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _RANKS_NAMED} more" * (len(ranks) > _RANKS_NAMED)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_RANKS_NAMED]))}{more}"
+    return ("ranks " if len(ranks) > 1 else "rank ") + terminal.first_few([*map(str, ranks)], _RANKS_NAMED)

@@ -16,7 +16,7 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import Config
 from frcnn.datasets.annotations import with_kept_annotations
 from frcnn.errors import UserError
-from frcnn.files import replacing
+from frcnn.files import newest, replacing
 from frcnn.model.tensor_file import DamagedCheckpoint, peek, read_tensor_file
 from frcnn.runs.migrations import upgraded
 
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 WEIGHTS_PREFIX = "model."
 VALIDATION_LOSS = "val_loss"
 LAST, PREVIOUS, BEST = "last.ckpt", "previous.ckpt", "best.ckpt"
+CHECKPOINTS = LAST, PREVIOUS, BEST  # in the order in which a resume tries them
 NOT_EXPORTED = "(not exported)"  # stands in an export for a path of the user's
 _ZIP_ENTRY = struct.Struct("<26xHH")  # the lengths of its name and extra field, which its content follows
 
@@ -115,6 +116,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
+def checkpoint_in(run_dir: Path, name: str) -> Path:
+    """LAST, PREVIOUS or BEST of a run, or what was saved beside it while it was locked. It need not exist."""
+    return newest(run_dir / "checkpoints" / name)
+
+
 def folder_of(checkpoint: Path) -> Path:
     """That of its run or, for a lone file, the one that it lies in."""
     folder = Path(checkpoint).absolute().parent
@@ -178,6 +184,11 @@ def peek_state(path: Path) -> RunState | None:
     return state
 
 
+def outline_state(path: Path) -> RunState | None:
+    """Quicker than `peek_state`, but a file that is damaged further on passes."""
+    return RunState.found_in(read_outline(path))
+
+
 def read_outline(path: Path) -> dict[str, Any]:
     """Like `peek`, but with None for each tensor, and so in milliseconds.
 
@@ -204,10 +215,7 @@ class _OutlineReader(pickle.Unpickler):
 
 def is_resumable(path: Path) -> bool:
     """Whether a file holds an optimiser's state, ours or another trainer's, or has the place of one that should."""
-    if path.name in (LAST, PREVIOUS, BEST) and "checkpoints" in (
-        path.absolute().parent.name,
-        path.parent.resolve().name,
-    ):
+    if path.name in CHECKPOINTS and "checkpoints" in (path.absolute().parent.name, path.parent.resolve().name):
         return True
     return path.is_file() and not peek(path).keys().isdisjoint({"optimizer_states", "optimizer"})
 

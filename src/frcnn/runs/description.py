@@ -6,13 +6,13 @@ from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import FindsRun
-from frcnn.runs.checkpoint import RunState, read_outline
+from frcnn.runs.checkpoint import RunState, outline_state
 from frcnn.runs.finding import find_checkpoint, shown
-from frcnn.runs.listing import SavedRun, data_place, saved_runs
+from frcnn.runs.listing import UNTRAINED_AP50, SavedRun, data_place, saved_runs
 
 _CLASSES_NAMED = 6
 _CLEAR_GAIN, _CLEAR_SHARE = 0.03, 0.1  # of AP: a smaller lead is what another seed gives
-_LEAST_AP50, _FEWEST_STEPS = 0.1, 20  # below which a model is all but untrained
+_FEWEST_STEPS = 20  # below which a model is all but untrained
 _ALWAYS_STATED = ("seed", "data.batch_size", "optim.lr", "model.min_size", "model.max_size", *LENGTH_KEYS)
 
 
@@ -25,7 +25,7 @@ def announced_checkpoint(settings: FindsRun, wanted: Config | None = None) -> Pa
 
 def announce(file: Path, settings: FindsRun) -> None:
     """Says which data, classes and score it has, and warns if it is unlikely to be the model that the user wants."""
-    if (state := RunState.found_in(read_outline(file))) is None:
+    if (state := outline_state(file)) is None:
         return  # an .onnx file; or a damaged one, which loading explains
     name = shell.short_path(file)
     terminal.say(f"Model: {name}\n  {_origin(state)}\n  {_classes(state.classes)}\n  {_score(state)}")
@@ -34,9 +34,10 @@ def announce(file: Path, settings: FindsRun) -> None:
     is_scored = bool(_latest_validation(state))
     is_found = settings.ckpt_path in ("best", "last") and settings.run_dir is None
     better = _clearly_better(state, Path(settings.runs_dir)) if is_untrained or (is_found and is_scored) else None
-    warnings = [f"{name} is all but untrained."] * is_untrained
+    warnings = [f"{name} is all but untrained."] if is_untrained else []
     if better is not None:
-        warnings += [f"ckpt_path={settings.ckpt_path} means the newest run, not the best one."] * is_found
+        if is_found:
+            warnings.append(f"ckpt_path={settings.ckpt_path} means the newest run, not the best one.")
         path = shell.join(shell.override("ckpt_path", better.best))
         warnings.append(f"Another checkpoint has AP {better.scores['AP']:.3f} on the same data. To use it: {path}")
     elif is_untrained:
@@ -66,8 +67,7 @@ def _origin(state: RunState) -> str:
 
 
 def _classes(classes: list[str]) -> str:
-    more = f" and {len(classes) - _CLASSES_NAMED:,} more" * (len(classes) > _CLASSES_NAMED)
-    return f"{terminal.plural(len(classes), 'class')}: {', '.join(map(str, classes[:_CLASSES_NAMED]))}{more}"
+    return f"{terminal.plural(len(classes), 'class')}: {terminal.first_few([*map(str, classes)], _CLASSES_NAMED)}"
 
 
 def _latest_validation(state: RunState) -> Config:
@@ -85,7 +85,7 @@ def _score(state: RunState) -> str:
 def _is_untrained(state: RunState) -> bool:
     entry = _latest_validation(state)
     if entry and entry["step"] == state.step:
-        return entry["AP50"] < _LEAST_AP50
+        return entry["AP50"] < UNTRAINED_AP50
     is_from_scratch = bool(state.data_fingerprint) and lookup(state.config, "weights") is None
     return is_from_scratch and state.step < _FEWEST_STEPS
 

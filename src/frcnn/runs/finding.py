@@ -14,7 +14,7 @@ from frcnn.config.settings import FindsRun, TrainSettings
 from frcnn.errors import UserError
 from frcnn.files import newest
 from frcnn.runs import identity
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, peek_state, read_newest
+from frcnn.runs.checkpoint import BEST, CHECKPOINTS, LAST, checkpoint_in, peek_state, read_newest
 from frcnn.runs.identity import Difference
 
 FOLDS = "review-folds"  # the runs in it saw only a part of the data, so `best` and `last` never mean them
@@ -30,19 +30,15 @@ class Search:
     differences: tuple[Difference, ...] = ()
 
 
-def last_of(run_dir: Path) -> Path:
-    return run_dir / "checkpoints" / LAST
-
-
 def newest_save(run_dir: Path) -> Path | None:
     """best.ckpt is written first, so a full disk or a kill can leave a run with no other."""
-    files = (last_of(run_dir).with_name(name) for name in (LAST, PREVIOUS, BEST))
+    files = (run_dir / "checkpoints" / name for name in CHECKPOINTS)
     return next(map(newest, filter(Path.is_file, files)), None)
 
 
 def search(runs_dir: Path, wanted: Config | Job[TrainSettings]) -> Search:
     """`wanted` is some keys that the run must agree with, or the whole job that started it."""
-    closest = Search()
+    nearest = Search()
     for run_dir in sorted(runs_below(runs_dir, newest_save), key=_saved_at, reverse=True):
         if not wanted:
             return Search(found=run_dir)
@@ -53,9 +49,9 @@ def search(runs_dir: Path, wanted: Config | Job[TrainSettings]) -> Search:
         differences = _differences(requested, wanted)
         if not differences:
             return Search(found=run_dir)
-        if closest.nearest is None or len(differences) < len(closest.differences):
-            closest = Search(nearest=run_dir, differences=tuple(differences))
-    return closest
+        if nearest.nearest is None or len(differences) < len(nearest.differences):
+            nearest = Search(nearest=run_dir, differences=tuple(differences))
+    return nearest
 
 
 def _differences(requested: Config, wanted: Config | Job[TrainSettings]) -> list[Difference]:
@@ -70,9 +66,8 @@ def find_run(settings: FindsRun, wanted: Config) -> Path:
     if settings.run_dir is not None:
         run_dir = Path(settings.run_dir)
         if newest_save(run_dir) is None:
-            there = (
-                f"{last_of(run_dir)} does not exist" if run_dir.is_dir() else f"{run_dir.absolute()} is not a folder"
-            )
+            last = checkpoint_in(run_dir, LAST)
+            there = f"{last} does not exist" if run_dir.is_dir() else f"{run_dir.absolute()} is not a folder"
             raise UserError(
                 f"{asked} finds no checkpoint in run_dir: {there}.\n"
                 "Check run_dir. In training, ckpt_path=auto starts the run there if it has saved nothing yet."
@@ -88,7 +83,7 @@ def find_run(settings: FindsRun, wanted: Config) -> Path:
             "Give runs_dir=FOLDER, run_dir=FOLDER or ckpt_path=FILE if it lies elsewhere; `frcnn train` starts one."
         )
     differences = "".join(
-        f"  {shown(key, has)}, not {shown(key, value).partition('=')[2]}\n" for key, has, value in result.differences
+        f"  {shown(key, has)}, not {shell.literal(value)}\n" for key, has, value in result.differences
     )
     raise UserError(
         f"{asked} finds no run under {runs_dir} that agrees with the command line.\n"
@@ -121,19 +116,20 @@ def existing_checkpoint(file: Path) -> Path:
 
 
 def best_of(run_dir: Path) -> Path:
-    best = last_of(run_dir).with_name(BEST)
+    best = checkpoint_in(run_dir, BEST)
     if not best.is_file():
         raise UserError(
             f"{shell.short_path(run_dir)} has no {BEST}, because it has not been validated.\n"
             "Use ckpt_path=last, or choose another run with run_dir=FOLDER."
         )
-    return newest(best)
+    return best
 
 
 def read_last(run_dir: Path) -> tuple[Path, dict[str, Any]]:
-    file = newest_save(run_dir) or last_of(run_dir)
-    if file.is_file() and not last_of(run_dir).is_file():
-        terminal.warn(f"{last_of(run_dir)} is missing; falling back to {file.name}.")
+    last = run_dir / "checkpoints" / LAST
+    file = newest_save(run_dir) or last
+    if file.is_file() and not last.is_file():
+        terminal.warn(f"{last} is missing; falling back to {file.name}.")
     return read_newest(file)
 
 
@@ -174,7 +170,7 @@ def _saved_at(run_dir: Path) -> tuple[int, str]:
 
 
 def _peek_at_request(run_dir: Path) -> Config | None:
-    for name in (LAST, PREVIOUS, BEST):
-        if state := peek_state(newest(last_of(run_dir).with_name(name))):
+    for name in CHECKPOINTS:
+        if state := peek_state(checkpoint_in(run_dir, name)):
             return followed(state.requested, state.started_in)
     return None

@@ -21,7 +21,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.files import beside_if_locked, explained_write, head, json_object, starts_with, write_file
 from frcnn.model.tensor_file import peek
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS
+from frcnn.runs.checkpoint import CHECKPOINTS
 from frcnn.runs.outputs import Guard
 from frcnn.runs.trust import signature_line
 
@@ -73,7 +73,7 @@ def claim(run_dir: Path, *, overwrite: bool, inputs: Iterable[Path] = ()) -> Non
     guard.add_inputs(inputs)
     for name in _FILES:
         guard.check(run_dir / name, _is_ours)
-    for file in (run_dir / "checkpoints" / name for name in (LAST, PREVIOUS, BEST)):
+    for file in (run_dir / "checkpoints" / name for name in CHECKPOINTS):
         if (content := peek(file)) and "frcnn" not in content:  # one that cannot be read counts as ours, damaged
             guard.check(file, lambda _: False)
 

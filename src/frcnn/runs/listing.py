@@ -19,8 +19,8 @@ from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, flatten, kind_of
 from frcnn.config.settings import Kind
 from frcnn.files import json_object, newest
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, RunState, read_outline
-from frcnn.runs.finding import last_of, newest_save, runs_below
+from frcnn.runs.checkpoint import BEST, CHECKPOINTS, RunState, checkpoint_in, read_outline
+from frcnn.runs.finding import newest_save, runs_below
 from frcnn.runs.folder import has_config, is_in_use
 
 Row = dict[str, Any]  # by column; None where a run has no such figure
@@ -37,7 +37,7 @@ class SavedRun:
     @cached_property
     def outline(self) -> Config:
         """Of its newest checkpoint that can be read; empty if there is none."""
-        outlines = (read_outline(newest(last_of(self.folder).with_name(name))) for name in (LAST, PREVIOUS, BEST))
+        outlines = (read_outline(checkpoint_in(self.folder, name)) for name in CHECKPOINTS)
         outline = next((each for each in outlines if lookup(each, "frcnn.requested")), {})
         return {name: outline[name] for name in ("frcnn", "global_step", "training_seconds") if name in outline}
 
@@ -92,7 +92,7 @@ class SavedRun:
 
     @property
     def best(self) -> Path:
-        return newest(last_of(self.folder).with_name(BEST))
+        return checkpoint_in(self.folder, BEST)
 
     @property
     def state(self) -> str:
@@ -215,9 +215,8 @@ def _size(folder: Path) -> int:
     size = 0
     with suppress(OSError):  # a running job replaces its files
         for entry in list(os.scandir(folder)):
-            size += (
-                _size(Path(entry)) if entry.is_dir(follow_symlinks=False) else entry.stat(follow_symlinks=False).st_size
-            )
+            is_folder = entry.is_dir(follow_symlinks=False)
+            size += _size(Path(entry)) if is_folder else entry.stat(follow_symlinks=False).st_size
     return size
 
 
@@ -255,7 +254,7 @@ def as_csv(rows: Sequence[Row]) -> bytes:
         *([_text(row[column]) if row.get(column) is not None else "" for column in columns] for row in rows),
     ]
     buffer = io.StringIO()
-    csv.writer(buffer).writerows(["'" * bool(_FORMULA.match(cell)) + cell for cell in line] for line in lines)
+    csv.writer(buffer).writerows([f"'{cell}" if _FORMULA.match(cell) else cell for cell in line] for line in lines)
     return buffer.getvalue().encode(errors="backslashreplace")
 
 

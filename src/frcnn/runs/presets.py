@@ -10,7 +10,7 @@ from frcnn.config.keys import PATH_KEYS, flatten, is_identity, rules_of
 from frcnn.config.rules import check_values
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
-from frcnn.runs.checkpoint import RunState, read_outline
+from frcnn.runs.checkpoint import outline_state
 
 _WITHOUT_TRANSFORMER = "resnet18_lite"
 
@@ -19,7 +19,7 @@ def model_from_weights(job: Job[TrainSettings]) -> Config | None:
     """The model that `weights=FILE` was trained as, under the user's own keys. None if the user has chosen a preset."""
     if job.settings.weights is None or _has_chosen_preset(job):
         return None
-    state = RunState.found_in(read_outline(Path(job.settings.weights)))
+    state = outline_state(Path(job.settings.weights))
     name = state and lookup(state.config, "model.name")
     if state is None or not is_our_option("model", name) or "branch" in state.config["model"]:  # legacy/ takes those
         return None
@@ -63,13 +63,14 @@ def check_preset(job: Job[TrainSettings]) -> None:
             f"{'model.fpn.norm=true' if model.fpn else 'model.fpn=null'} does not fit model={model.name}, whose "
             f"transformer needs a plain pyramid.\nLeave it out, or use model={_WITHOUT_TRANSFORMER}."
         )
-    body_keys = ["model.backbone", *["model.pretrained"] * (model.pretrained is False)]
-    if not _has_chosen_preset(job) and job.settings.weights is None:
-        for key in filter(job.has_chosen, body_keys):
-            raise UserError(
-                f"in model={model.name}, {key} only sets a small branch beside the pretrained transformer.\n"
-                f"Add model={_WITHOUT_TRANSFORMER} to set the whole backbone, or model={model.name} if you mean that."
-            )
+    if _has_chosen_preset(job) or job.settings.weights is not None:
+        return
+    body_keys = ["model.backbone", "model.pretrained"] if model.pretrained is False else ["model.backbone"]
+    if key := next(filter(job.has_chosen, body_keys), None):
+        raise UserError(
+            f"in model={model.name}, {key} only sets a small branch beside the pretrained transformer.\n"
+            f"Add model={_WITHOUT_TRANSFORMER} to set the whole backbone, or model={model.name} if you mean that."
+        )
 
 
 def _has_chosen_preset(job: Job[TrainSettings]) -> bool:

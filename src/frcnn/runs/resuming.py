@@ -108,7 +108,7 @@ def outdated_defaults(job: Job[TrainSettings], requested: Config) -> list[str]:
 
 
 def describe_change(key: str, before: Config, changes: Config) -> str:
-    return f"{shown(key, changes[key])} (was {shown(key, lookup(before, key)).partition('=')[2]})"
+    return f"{shown(key, changes[key])} (was {shell.literal(lookup(before, key))})"
 
 
 def check_data(state: RunState, classes: tuple[str, ...], fingerprints: dict[str, str], checkpoint: Path) -> None:
@@ -121,9 +121,7 @@ def check_data(state: RunState, classes: tuple[str, ...], fingerprints: dict[str
             f"Start a new run from its weights, with {_from_weights(checkpoint)}."
         )
     saved = state.data_fingerprint
-    if changed := [
-        split for split, fingerprint in fingerprints.items() if saved.get(split, fingerprint) != fingerprint
-    ]:
+    if changed := [split for split in fingerprints if split in saved and saved[split] != fingerprints[split]]:
         terminal.warn(
             f"the labels or file names of {' and '.join(changed)} have changed since the checkpoint was saved."
         )
@@ -137,7 +135,7 @@ def _saved_run(job: Job[TrainSettings]) -> Path | None:
         run_dir = Path(settings.run_dir)
         if finding.newest_save(run_dir) is not None:
             return run_dir
-        if any(finding.last_of(run_dir).parent.glob("*.ckpt")):
+        if any(run_dir.glob("checkpoints/*.ckpt")):
             refuse_if_occupied(run_dir)
         return None
     runs_dir = Path(settings.runs_dir)
@@ -146,7 +144,7 @@ def _saved_run(job: Job[TrainSettings]) -> Path | None:
     result = finding.search(runs_dir, job)
     if result.nearest is not None and job.swept is None:
         has = " ".join(shown(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])
-        has += " ..." * (len(result.differences) > _KEYS_SHOWN)
+        has += " ..." if len(result.differences) > _KEYS_SHOWN else ""
         terminal.say(
             f"No saved run is this command's, so a new one starts. The nearest, {shell.short_path(result.nearest)}, "
             f"has {has}"
@@ -172,17 +170,17 @@ def _resumed(
     requested, config = (finding.followed(each, state.started_in) for each in (state.requested, state.config))
     changes = _overrides_on_resume(job, requested, config)
     _refuse_fixed(changes, requested, file)
-    again = {key: lookup(requested, key) for key in _RESOLVED_FOR_THE_MACHINE}
+    underived = {key: lookup(requested, key) for key in _RESOLVED_FOR_THE_MACHINE}
     if changes.keys() & LENGTH_KEYS:  # the steps that an earlier budget chose go with it
-        again["trainer.max_steps"] = lookup(requested, "trainer.max_steps")
+        underived["trainer.max_steps"] = lookup(requested, "trainer.max_steps")
     chosen = sorted({*requested["chosen"], *changes})
     if job.settings.ckpt_path == "auto" and differences(job, requested):  # it is this command's run now
         chosen = job.settings.chosen
-    now = {key: job.settings.plain[key] for key in ("ckpt_path", "runs_dir", "overwrite", "started_in")} | changes
-    now |= trust.substitutes(updated(config, now), job.settings.plain, file)
+    current = {key: job.settings.plain[key] for key in ("ckpt_path", "runs_dir", "overwrite", "started_in")} | changes
+    current |= trust.substitutes(updated(config, current), job.settings.plain, file)
     return Plan(
-        settings=TrainSettings(updated(config, again | now | {"run_dir": run_dir and str(run_dir)})),
-        requested=updated(requested, now | {"chosen": chosen}),
+        settings=TrainSettings(updated(config, underived | current | {"run_dir": run_dir and str(run_dir)})),
+        requested=updated(requested, current | {"chosen": chosen}),
         started=job.started,
         resume_from=file.absolute(),
         saved=replace(state, requested=requested),

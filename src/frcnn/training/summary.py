@@ -20,9 +20,8 @@ from frcnn.files import beside_if_locked, json_object, newest
 from frcnn.inference.detector import Detector
 from frcnn.inference.loading import backbone_of
 from frcnn.reporting.summary import format_figure, headline, score_warnings
-from frcnn.runs.checkpoint import BEST, LAST, VALIDATION_LOSS, RunState, folder_of, merit, read_outline
+from frcnn.runs.checkpoint import BEST, LAST, VALIDATION_LOSS, RunState, checkpoint_in, folder_of, merit, outline_state
 from frcnn.runs.description import about
-from frcnn.runs.finding import last_of
 from frcnn.runs.resuming import Plan, resume_command
 from frcnn.terminal import plural
 from frcnn.training.exposure import exposed_images
@@ -44,16 +43,15 @@ class Run:
     _backbone: nn.Module | None = field(default=None, repr=False)
 
     @classmethod
-    def read(cls, folder: Path, state: str | None, backbone: nn.Module | None) -> "Run":
-        """Without a `state`, the last checkpoint tells it."""
-        best, last = (newest(last_of(folder).with_name(name)) for name in (BEST, LAST))
-        saved, of_best = _state_in(last), _state_in(best)
+    def read(cls, folder: Path, backbone: nn.Module | None) -> "Run":
+        best, last = checkpoint_in(folder, BEST), checkpoint_in(folder, LAST)
+        saved, of_best = outline_state(last), outline_state(best)
         entry = of_best.history[-1] if of_best and of_best.history else {}
         file = newest(folder / "metrics.json")
         metrics = written if "per_class" in (written := json_object(file)) else dict(entry)
         return cls(
             folder=folder,
-            state=state or ("stopped" if saved and not saved.finished else "finished"),
+            state="stopped" if saved and not saved.finished else "finished",
             best=best if entry else None,
             last=last if saved else None,
             metrics=metrics | {name: value for name, value in entry.items() if name == VALIDATION_LOSS},
@@ -92,8 +90,8 @@ def write_final_files(run_dir: Path, state: RunState, best: Best | None, dataset
 
 def close_run(folder: Path, dataset: Dataset, backbone: nn.Module | None, *, suggest: bool) -> Run:
     """The last screen: the result, the checkpoint and the next command."""
-    run = Run.read(folder, None, backbone)
-    if run.last is None or (state := _state_in(run.last)) is None:
+    run = Run.read(folder, backbone)
+    if run.last is None or (state := outline_state(run.last)) is None:
         terminal.say(f"Done. This run was not asked to save a checkpoint; its log is in {shell.short_path(folder)}.")
     elif state.finished:
         _say_result(run, state, dataset)
@@ -109,7 +107,7 @@ def close_finished(plan: Plan, backbone: nn.Module | None) -> Run:
     saved, file = plan.saved, plan.resume_from
     assert saved is not None
     assert file is not None
-    run = Run.read(folder_of(file), "finished earlier", backbone)
+    run = replace(Run.read(folder_of(file), backbone), state="finished earlier")
     name = run.folder if plan.is_own else file
     terminal.say(f"Run {shell.short_path(name)} has already finished, at epoch {saved.epoch}, step {saved.step}.")
     if run.best and "per_class" in run.metrics:
@@ -154,9 +152,8 @@ def likely_causes(state: RunState, dataset: Dataset) -> list[str]:
     counts = train.class_counts()
     if counts.sum() < _FEW_OBJECTS:
         causes.append(f"The training images have only {plural(int(counts.sum()), 'object')}. Label more.")
-    if unseen := [
-        name for name, had, has in zip(train.classes, counts, val.class_counts(), strict=True) if has and not had
-    ]:
+    by_class = zip(train.classes, counts, val.class_counts(), strict=True)
+    if unseen := [name for name, in_train, in_val in by_class if in_val and not in_train]:
         causes.append(
             f"Only the validation images have {some_names(unseen)}. Are the classes named alike in both splits?"
         )
@@ -167,10 +164,6 @@ def likely_causes(state: RunState, dataset: Dataset) -> list[str]:
     ]
 
 
-def _state_in(checkpoint: Path) -> RunState | None:
-    return RunState.found_in(read_outline(checkpoint))
-
-
 def _say_result(run: Run, state: RunState, dataset: Dataset) -> None:
     if not run.best or "per_class" not in run.metrics:
         terminal.say("\nFinished without validation, so there are no scores and no best.ckpt.", style="bold")
@@ -178,16 +171,15 @@ def _say_result(run: Run, state: RunState, dataset: Dataset) -> None:
     result, _, details = headline(run.metrics).partition("\n")
     terminal.say(f"\nFinished. Validation at epoch {state.best['epoch']}: {result}", style="bold")
     by_class = {name: row["AP"] for name, row in run.metrics["per_class"].items() if row["AP"] is not None}
-    weakest = ", ".join(
-        f"{name} {format_figure(by_class[name])}" for name in sorted(by_class, key=by_class.__getitem__)[:_WEAKEST]
-    )
-    lines = [details, f"Lowest AP: {weakest}" * (len(set(by_class.values())) > 1)]
+    if details:
+        terminal.say(details)
+    if len(set(by_class.values())) > 1:
+        weakest = sorted(by_class, key=by_class.__getitem__)[:_WEAKEST]
+        terminal.say("Lowest AP: " + ", ".join(f"{name} {format_figure(by_class[name])}" for name in weakest))
     monitor = TrainSettings(state.config).checkpoint.monitor
     peak = max(state.history, key=lambda entry: merit(entry, monitor))
     if peak["step"] < state.best["step"] and format_figure(peak.get(monitor)) != format_figure(state.best.get(monitor)):
-        lines.append(f"Epoch {peak['epoch']} had {monitor} {format_figure(peak[monitor])}, a lead too small to trust.")
-    for line in filter(None, lines):
-        terminal.say(line)
+        terminal.say(f"Epoch {peak['epoch']} had {monitor} {format_figure(peak[monitor])}, a lead too small to trust.")
     for warning in [*run_warnings(state, dataset, run.metrics), *score_warnings(run.metrics)]:
         terminal.warn(warning)
 

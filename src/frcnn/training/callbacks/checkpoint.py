@@ -16,9 +16,9 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from frcnn import terminal
 from frcnn.datasets.annotations import keep_annotations
 from frcnn.errors import RunError, Stopped, UserError
-from frcnn.files import beside_if_locked, newest, settle
+from frcnn.files import beside_if_locked, settle
 from frcnn.hardware import ranks
-from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, read_checkpoint, write_checkpoint
+from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, checkpoint_in, read_checkpoint, write_checkpoint
 from frcnn.runs.folder import IN_TRAINING, MovingFolder
 from frcnn.training.callbacks.stopping import StopRequests
 from frcnn.training.module import DetectorModule
@@ -37,9 +37,13 @@ class CheckpointFiles(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: Checkpoint, path: Any, storage_options: Any = None) -> None:
         file, options = Path(path), storage_options or {}
-        kept = {name: value for name, value in checkpoint.items() if name in _OUR_ENTRIES or self._loads(name, value)}
+        kept = {
+            name: value for name, value in checkpoint.items() if name in _OUR_ENTRIES or self._is_loadable(name, value)
+        }
         if "callbacks" in kept:
-            kept["callbacks"] = {name: state for name, state in kept["callbacks"].items() if self._loads(name, state)}
+            kept["callbacks"] = {
+                name: state for name, state in kept["callbacks"].items() if self._is_loadable(name, state)
+            }
         old = options.get("keep_old_as")
         with beside_if_locked(file):
             write_checkpoint(kept | options.get("extra", {}), file, keep_old_as=old and file.with_name(old))
@@ -48,7 +52,7 @@ class CheckpointFiles(CheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
         return read_checkpoint(Path(path))
 
-    def _loads(self, name: str, value: Any) -> bool:
+    def _is_loadable(self, name: str, value: Any) -> bool:
         """An object in the state of the user's code would make the whole file unreadable."""
         if isinstance(value, int | str):
             return True
@@ -69,8 +73,8 @@ class CheckpointFiles(CheckpointIO):
 class Saving(CheckpointCallback):
     """Lightning calls this kind of callback last, so a save holds everything that the others did."""
 
-    def __init__(self, module: DetectorModule, run: MovingFolder, stops: StopRequests) -> None:
-        self._module, self._run, self._stops = module, run, stops
+    def __init__(self, module: DetectorModule, folder: MovingFolder, stops: StopRequests) -> None:
+        self._module, self._folder, self._stops = module, folder, stops
         self._settings = module.settings.checkpoint
         self._enabled = module.settings.trainer.enable_checkpointing
         self._saved: tuple[int, bool, bool] | None = None
@@ -89,15 +93,15 @@ class Saving(CheckpointCallback):
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._saved, self._saved_at = self._position(), time.monotonic()
         if trainer.is_global_zero and self._enabled:
-            keep_annotations(self._module.state.config, self._run.path)
+            keep_annotations(self._module.state.config, self._folder.path)
         if trainer.ckpt_path is None:
             return
         terminal.say(f"Resuming at epoch {self._module.data.batches.cursor.epoch + 1}, step {trainer.global_step}.")
-        folder = self._run.path / "checkpoints"
         if (val := self._module.data.val) is not None:
-            best = read_best(newest(folder / BEST), val) if trainer.is_global_zero else None
+            best = read_best(checkpoint_in(self._folder.path, BEST), val) if trainer.is_global_zero else None
             self.best = ranks.gather(best)[0]
-        if Path(trainer.ckpt_path).resolve() != (folder / LAST).resolve():  # a fork, or last.ckpt is damaged
+        last = self._folder.path / "checkpoints" / LAST
+        if Path(trainer.ckpt_path).resolve() != last.resolve():  # a fork, or last.ckpt is damaged
             self._save(trainer, LAST)
 
     def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -114,13 +118,13 @@ class Saving(CheckpointCallback):
         assert val is not None
         entry = module.state.history[-1]
         latest = Best(entry, scores.metrics, scores.results, scores.threshold, scores.losses)
-        is_lost = self._enabled and ranks.gather(not (self._run.path / "checkpoints" / BEST).exists())[0]
+        is_lost = self._enabled and ranks.gather(not (self._folder.path / "checkpoints" / BEST).exists())[0]
         self.best = latest if self.best is None or is_lost else self.best.updated(latest, val, self._settings)
         module.state.best_step = self.best.entry["step"]
         if self.best.entry is entry:
             self._save(trainer, BEST, extra=self.best.as_stored(val))
             if trainer.is_global_zero:
-                self.best.write_metrics(self._run.for_saving())
+                self.best.write_metrics(self._folder.for_saving())
         # last.ckpt follows best.ckpt at once. If the epoch ends now, that is after what other callbacks do at its end.
         if module.data.batches.images_left and not trainer.should_stop:
             self._safe_point(trainer, save=True)
@@ -134,7 +138,7 @@ class Saving(CheckpointCallback):
     def on_train_end(self, trainer: Trainer, _: Any) -> None:
         if trainer.is_global_zero:
             data, state = self._module.data, replace(self._module.state, step=trainer.global_step)
-            write_final_files(self._run.for_saving(), state, self.best, data.dataset, data.val)
+            write_final_files(self._folder.for_saving(), state, self.best, data.dataset, data.val)
         self._module.state.finished = True
         self._save_last(trainer)
 
@@ -182,5 +186,5 @@ class Saving(CheckpointCallback):
         with ranks.failing_together():
             if not all(torch.isfinite(tensor.sum()) for tensor in tensors if isinstance(tensor, torch.Tensor)):
                 raise self._module.divergence("the weights are")
-        run_dir = self._run.for_saving() if trainer.is_global_zero else self._run.path  # only that rank writes
+        run_dir = self._folder.for_saving() if trainer.is_global_zero else self._folder.path  # only that rank writes
         trainer.save_checkpoint(run_dir / "checkpoints" / name, weights_only=False, storage_options=options)
