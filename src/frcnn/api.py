@@ -24,6 +24,7 @@ from frcnn.config.composing import compose_job, merged
 from frcnn.data.transforms import Transform
 from frcnn.errors import Interrupted, explained
 from frcnn.evaluation.metrics import Metrics
+from frcnn.inference.pipeline import copied
 from frcnn.training.module import DetectorModule
 from frcnn.training.parts import Parts
 from frcnn.training.summary import Run
@@ -32,7 +33,8 @@ Settings = Mapping[str, Any] | None
 
 
 @contextmanager
-def _as_a_call() -> Iterator[None]:
+def _python_errors() -> Iterator[None]:
+    """A call raises where the command line would exit."""
     try:
         yield
     except OSError as error:
@@ -41,7 +43,7 @@ def _as_a_call() -> Iterator[None]:
         raise KeyboardInterrupt(str(stop)) from None
 
 
-@_as_a_call()
+@_python_errors()
 def train(
     settings: Settings = None,
     *,
@@ -65,39 +67,39 @@ def train(
     return training.run(job, replace(parts, only_own_loggers=loggers is not None and "logger" not in job.typed))
 
 
-@_as_a_call()
+@_python_errors()
 def evaluate(settings: Settings = None, *, backbone: nn.Module | None = None) -> Metrics:
     """`frcnn eval`. Returns the content of metrics.json."""
     return evaluating.run(compose_job("eval", settings), backbone)
 
 
-@_as_a_call()
+@_python_errors()
 def list_runs(settings: Settings = None) -> list[dict[str, Any]]:
     """`frcnn runs`. Returns the table's rows, by column."""
     return listing.run(compose_job("runs", settings))
 
 
-@_as_a_call()
+@_python_errors()
 def compare(settings: Settings = None, *, backbone: nn.Module | None = None) -> dict[str, Any]:
     """`frcnn compare`. Returns the content of compare.json. `backbone` is for both models."""
     return comparing.run(compose_job("compare", settings), backbone)
 
 
-@_as_a_call()
+@_python_errors()
 def review(settings: Settings = None, *, backbone: nn.Module | None = None) -> reviewing.Review:
     """`frcnn review`. `backbone` is that of the checkpoint, or the one that each fold trains a copy of."""
-    parts = Parts.checked(module=None, backbone=backbone, transforms=(), callbacks=(), loggers=None)
+    parts = Parts(backbone=copied(backbone))
     trains = merged(settings).get("folds") is not None
     return reviewing.run(compose_job("review", merged(settings, parts.as_settings() if trains else None)), parts)
 
 
-@_as_a_call()
+@_python_errors()
 def check(settings: Settings = None) -> dict[str, Any]:
     """`frcnn check`. Returns the content of check.json; a UserError if training cannot go ahead."""
     return checking.run(compose_job("check", settings))
 
 
-@_as_a_call()
+@_python_errors()
 def export(settings: Settings = None, *, backbone: nn.Module | None = None) -> Path:
     """`frcnn export`. Returns the file."""
     return exporting.run(compose_job("export", settings), backbone)

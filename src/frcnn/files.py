@@ -71,7 +71,9 @@ def replacing(path: Path, *, keep_old_as: Path | None = None, sync: bool = True)
     try:
         with explained_write(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            patiently(lambda: partial.unlink(missing_ok=True))  # a kill may have left it as a link to another file
+            retry_while_locked(
+                lambda: partial.unlink(missing_ok=True)
+            )  # a kill may have left it as a link to another file
             with partial.open("xb") as file:
                 yield file
                 file.flush()
@@ -81,7 +83,7 @@ def replacing(path: Path, *, keep_old_as: Path | None = None, sync: bool = True)
                 with suppress(PermissionError):  # it stays an older file, which must not cost the new one
                     _duplicate(newest(path), keep_old_as)
             try:
-                patiently(lambda: partial.replace(path))
+                retry_while_locked(lambda: partial.replace(path))
             except PermissionError:  # not the folder's fault, in which we have just written
                 raise _put_aside(partial, path) from None
             finally:
@@ -117,14 +119,14 @@ def newest(path: Path) -> Path:
     return path
 
 
-def settle(path: Path) -> None:
-    """Put what was saved beside `path` in its place, if that is free by now."""
+def move_spare_into_place(path: Path) -> None:
+    """What was saved beside `path`, if that is free by now."""
     if (spare := newest(path)) != path:
         with suppress(OSError), beside_if_locked(path):
             spare.replace(path)
 
 
-def patiently(action: Callable[[], object]) -> None:
+def retry_while_locked(action: Callable[[], object]) -> None:
     """Rename or delete a file that another program may have open for a moment."""
     for pause in _PAUSES:
         with suppress(PermissionError):
@@ -142,7 +144,7 @@ def explained_write(path: Path) -> Iterator[None]:
         raise write_failure(path, error) from None
 
 
-def fitted(name: str) -> str:
+def _fitting_name(name: str) -> str:
     """`name` or, if that is too long for a file, its end after a checksum of the whole."""
     encoded = os.fsencode(name)
     if len(encoded) <= _LONGEST_NAME:
@@ -158,10 +160,10 @@ class UniqueNames:
         self._taken: set[str] = set()
 
     def claim(self, name: Path) -> Path:
-        unique, number = name.with_name(fitted(name.name)), 1
+        unique, number = name.with_name(_fitting_name(name.name)), 1
         while str(unique).casefold() in self._taken:
             number += 1
-            unique = name.with_name(fitted(f"{name.stem}-{number}{name.suffix}"))
+            unique = name.with_name(_fitting_name(f"{name.stem}-{number}{name.suffix}"))
         self._taken.add(str(unique).casefold())
         return unique
 
@@ -178,7 +180,7 @@ def write_failure(path: Path, error: OSError) -> UserError | RunError:
 
 
 def _partial(path: Path) -> Path:
-    return path.with_name("." + fitted(f".{path.name}.partial").removeprefix("."))
+    return path.with_name("." + _fitting_name(f".{path.name}.partial").removeprefix("."))
 
 
 def _spares(path: Path) -> list[Path]:
@@ -217,7 +219,7 @@ def _duplicate(source: Path, target: Path) -> None:
                 shutil.copyfileobj(old, copy)
                 copy.flush()
                 os.fsync(copy.fileno())
-        patiently(lambda: partial.replace(target))
+        retry_while_locked(lambda: partial.replace(target))
     finally:
         partial.unlink(missing_ok=True)  # renaming does nothing when both names already are the same file
 

@@ -39,6 +39,11 @@ def join(*words: str) -> str:
     return f"& {line}" if starts_with_quoted_program else line  # or PowerShell would take it for a string
 
 
+def argument(key: str, value: object) -> str:
+    """One KEY=VALUE, quoted for both the shell and Hydra."""
+    return join(override(key, value))
+
+
 def override(key: str, value: object) -> str:
     """KEY=VALUE as Hydra's grammar wants it."""
     return f"{key}={literal(value)}"

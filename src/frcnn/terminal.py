@@ -155,7 +155,7 @@ class Bar:
 def ignore_broken_pipe() -> Iterator[None]:
     """Work goes on when stdout or stderr can no longer be written: a pipe's reader has left, or the terminal closed."""
     outer = sys.stdout, sys.stderr
-    streams: list[Any] = [stream and _Expendable(stream) for stream in outer]
+    streams: list[Any] = [stream and _FailSafeStream(stream) for stream in outer]
     sys.stdout, sys.stderr = streams
     try:
         yield
@@ -165,7 +165,7 @@ def ignore_broken_pipe() -> Iterator[None]:
         sys.stdout, sys.stderr = outer
 
 
-class _Expendable:
+class _FailSafeStream:
     """A stream that turns into the null device when writing to it fails."""
 
     def __init__(self, stream: TextIO) -> None:

@@ -50,7 +50,7 @@ def run_app(name: str, command: ModuleType, arguments: list[str]) -> None:
             return
         if line.is_sweep or has_sweep_folder:  # or a mistake would be reported by every job
             _run_hydra(replace(task, only_check=True, claims_folder=has_sweep_folder), sweep.first_job(line))
-        with sweep.bookkeeping(name, arguments, own_folder=not (in_hydras_folder or has_sweep_folder)) as overrides:
+        with sweep.session(name, arguments, own_folder=not (in_hydras_folder or has_sweep_folder)) as overrides:
             _run_hydra(task, replace(line, overrides=[*overrides, *line.overrides]))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise from_hydra(name, error) from error
@@ -114,7 +114,7 @@ def _show_config(task: Task, line: CommandLine) -> None:
 
 def _run_hydra(task: Task, line: CommandLine) -> Any:
     app = hydra.main(config_path=str(CONF), config_name=task.name, version_base="1.3")(task.run)
-    with _as_hydra_expects([*_QUIET, *line.overrides, *line.flag_words()]):
+    with _hydra_environment([*_QUIET, *line.overrides, *line.flag_words()]):
         try:
             app()
         except ValueError as error:  # how Hydra refuses a malformed config file
@@ -133,7 +133,7 @@ def _run_hydra(task: Task, line: CommandLine) -> Any:
 
 
 @contextmanager
-def _as_hydra_expects(arguments: list[str]) -> Iterator[None]:
+def _hydra_environment(arguments: list[str]) -> Iterator[None]:
     """Hydra reads sys.argv, and raises its errors, instead of printing them and exiting, only with this variable."""
     outer_arguments, outer_setting = sys.argv[1:], os.environ.get("HYDRA_FULL_ERROR")
     sys.argv[1:], os.environ["HYDRA_FULL_ERROR"] = arguments, "1"

@@ -26,9 +26,8 @@ _SHORT_FLAGS = {"-m": "--multirun", "-c": "--cfg", "-p": "--package", "-i": "--i
 _SHORT_FLAGS |= {"-cp": "--config-path", "-cd": "--config-dir", "-cn": "--config-name"}
 _SWITCHES = ("--multirun", "--run", "--resolve", "--hydra-help")
 _FOLDER_FLAGS = ("--config-path", "--config-dir")
-_VALUE_FLAGS = {"--cfg": "job", "--info": "all", "--package": None, "--config-name": None} | dict.fromkeys(
-    _FOLDER_FLAGS
-)
+_VALUE_FLAGS: dict[str, str | None] = dict.fromkeys(("--package", "--config-name", *_FOLDER_FLAGS))
+_VALUE_FLAGS |= {"--cfg": "job", "--info": "all"}  # their defaults
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|\Z)|[^,]+", re.DOTALL)
 _WORD = re.compile(rf"{_QUOTED}|[^\s\[\]{{}},:][^\[\]{{}},:]*")

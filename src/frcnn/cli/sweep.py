@@ -85,7 +85,7 @@ def checked_keys(name: str, overrides: list[str]) -> tuple[str, ...]:
     if name == "train" and sweeps and isinstance(folder, str) and "${" not in folder:
         raise UserError(
             "run_dir names one folder, but each job of a sweep needs its own.\n"
-            f"Use {shell.join(shell.override('runs_dir', folder))} to keep the jobs' folders there."
+            f"Use {shell.argument('runs_dir', folder)} to keep the jobs' folders there."
         )
     for override in sweeps:
         if override.is_discrete_sweep() and override.value_type != ValueType.GLOB_CHOICE_SWEEP:
@@ -115,7 +115,7 @@ def first_job(line: CommandLine) -> CommandLine:
 
 
 @contextmanager
-def bookkeeping(name: str, arguments: list[str], *, own_folder: bool) -> Iterator[list[str]]:
+def session(name: str, arguments: list[str], *, own_folder: bool) -> Iterator[list[str]]:
     """Yields the overrides that set a sweep up, and closes one that took place with its table, however it ends."""
     SweepStart.folder = None
     overrides = [f"+hydra.callbacks.frcnn._target_={__name__}.SweepStart"]
@@ -126,7 +126,7 @@ def bookkeeping(name: str, arguments: list[str], *, own_folder: bool) -> Iterato
             scratch = Path(tempfile.mkdtemp(prefix="frcnn-sweep-"))  # a job may be told to write there
             cleanup.callback(sweep_folder.tidy, scratch)
             overrides.append(shell.override("hydra.sweep.dir", scratch))
-        cleanup.enter_context(_plugins_heard())
+        cleanup.enter_context(_plugin_messages_shown())
         cleanup.callback(_tidy, own_folder)
         try:
             yield overrides
@@ -140,14 +140,14 @@ def bookkeeping(name: str, arguments: list[str], *, own_folder: bool) -> Iterato
             raise
         except (SystemExit, KeyboardInterrupt):
             if _say_table(name) and name == "train":
-                _say_how_to_go_on(arguments)
+                _say_resume_command(arguments)
             raise
         else:
             rows = _say_table(name)
             if SweepStart.folder is not None and SweepStart.is_search:
                 sweep_folder.name_the_best_trial(rows, SweepStart.folder)
             if any(row["state"] == "stopped" for row in rows):
-                _say_how_to_go_on(arguments)
+                _say_resume_command(arguments)
 
 
 def run_job(name: str, swept: tuple[str, ...], run: Callable[[tuple[str, ...]], tuple[Job[Any], Any]]) -> float | None:
@@ -192,10 +192,10 @@ def _say_table(name: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _say_how_to_go_on(arguments: list[str]) -> None:
+def _say_resume_command(arguments: list[str]) -> None:
     again = arguments if "ckpt_path" in map(key_of, arguments) else [*arguments, "ckpt_path=auto"]
     shown = [word if without_secrets(word) == word else redacted(without_secrets(word)) for word in again]
-    fill_in = " (with your credential in place of ***)" * (shown != again)
+    fill_in = " (with your credential in place of ***)" if shown != again else ""
     command = shell.command("train", *shown)
     terminal.say(f"\nTo go on with the whole sweep, skipping its finished jobs{fill_in}:\n  {command}")
 
@@ -214,7 +214,7 @@ class _PluginMessages(logging.Handler):
 
 
 @contextmanager
-def _plugins_heard() -> Iterator[None]:
+def _plugin_messages_shown() -> Iterator[None]:
     """Optuna's best trial and submitit's log folder reach the user only through Hydra's logging, which is off."""
     logger, handler = logging.getLogger("hydra_plugins"), _PluginMessages()
     logger.setLevel(logging.INFO)

@@ -10,12 +10,12 @@ import yaml
 
 from frcnn import shell, terminal
 from frcnn.errors import RunError, UserError
-from frcnn.files import head, starts_with, write_file
+from frcnn.files import head, json_object, starts_with, write_file
 from frcnn.runs import listing
 from frcnn.runs.outputs import Guard, OutputFolder
 
 RECORD, TABLE = ".job.json", "runs.csv"
-_SETTINGS, SEARCH_RESULT = "multirun.yaml", "optimization_results.yaml"  # written by Hydra and by its sweepers
+_SETTINGS, _SEARCH_RESULT = "multirun.yaml", "optimization_results.yaml"  # written by Hydra and by its sweepers
 
 Record = dict[str, Any]
 
@@ -25,7 +25,7 @@ def claim(folder: Path, *, is_search: bool, overwrite: bool) -> None:
     OutputFolder(folder, overwrite=overwrite, key="hydra.sweep.dir").claim(folder / TABLE)
     guard = Guard(overwrite=overwrite, key="hydra.sweep.dir")
     is_earlier_sweep = b".sweep.SweepStart" in head(folder / _SETTINGS, 1 << 20)
-    files = [folder / name for name in (_SETTINGS, *[SEARCH_RESULT] * is_search)]
+    files = [folder / _SETTINGS, folder / _SEARCH_RESULT] if is_search else [folder / _SETTINGS]
     for file in files:
         guard.check(file, lambda _: is_earlier_sweep)
     for record in folder.glob(f"*/{RECORD}"):
@@ -39,17 +39,12 @@ def write_record(record: Path, **columns: object) -> None:
 
 
 def add_to_record(record: Path, **columns: object) -> None:
-    if row := read_record(record):
+    if row := json_object(record):  # it may have moved, along with a run whose folder it shares
         write_record(record, **row | columns)
 
 
-def read_record(record: Path) -> Record:
-    """Empty if it has moved, along with a run whose folder it shares."""
-    return json.loads(record.read_bytes()) if record.exists() else {}
-
-
 def read_records(folder: Path) -> list[Record]:
-    return sorted(map(read_record, _records(folder)), key=lambda row: row["job"])
+    return sorted(map(json_object, _records(folder)), key=lambda row: row["job"])
 
 
 def tidy(folder: Path) -> None:
@@ -97,7 +92,7 @@ def _say_winners(scored: list[listing.Row], runs: dict[str, listing.SavedRun]) -
     for row in (row for row in scored if row["best"]):
         others = [each for each in scored if each["run"] != row["run"]]
         rival = next((each for each in others if each["data"] == row["data"]), None)
-        path = shell.join(shell.override("ckpt_path", runs[row["run"]].best))
+        path = shell.argument("ckpt_path", runs[row["run"]].best)
         if others and rival is None:
             terminal.say(f"* Job {row['job']} has no rival with the same validation data. To use it: {path}")
             continue
@@ -113,7 +108,7 @@ def _unlisted(record: Record, row: listing.Row) -> listing.Row:
 
 def name_the_best_trial(records: list[Record], folder: Path) -> None:
     """A sweeper's result has the best value and parameters; this adds the run that they belong to."""
-    file = folder / SEARCH_RESULT
+    file = folder / _SEARCH_RESULT
     with suppress(FileNotFoundError):
         result = yaml.safe_load(file.read_bytes())
         for record in records:

@@ -67,7 +67,7 @@ def train(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvou
     from frcnn.training.weights import new_model
 
     settings = training.expand_fast_dev_run(plan.settings)
-    with training.training_process(settings) as folder:
+    with training.training_process(settings, plan.run_dir) as folder:
         data = DetectionDataModule(settings=settings.data, dataset=dataset, transforms=parts.transforms)
         with nullcontext() if rendezvous is None else rendezvous.getting_ready():
             model = new_model(settings, data.train.classes, parts.backbone, load_weights=plan.resume_from is None)

@@ -1,1 +1,1 @@
-"""Settings across versions: what earlier releases meant, and how their runs are brought up to date."""
+"""Every key, declared once; composing and checking a command's settings, without importing PyTorch."""

@@ -18,7 +18,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from frcnn import shell
-from frcnn.config.dotted import Config, filled, lacks, lookup, updated, within
+from frcnn.config.dotted import Config, lacks, lookup, updated, with_defaults, within
 from frcnn.config.job import Job
 from frcnn.config.keys import declared, flatten, is_free_text, optional_keys, rules_of, whole_key, without_credentials
 from frcnn.config.mistakes import from_hydra, unknown_keys
@@ -72,7 +72,7 @@ def make_job(name: str, config: Config, choices: Choices, *, typed: list[str], o
     bases = _base_options(name, config, choices)
     defaults = flatten(composed(name, *bases)[0])
     own_keys = [key for key in typed if not is_group(key)]  # one that is missing was deleted, and is refused below
-    config = filled(config, {key: value for key, value in defaults.items() if not within(key, *own_keys)})
+    config = with_defaults(config, {key: value for key, value in defaults.items() if not within(key, *own_keys)})
     config = without_credentials(config, remember=True)
     if run_keys:
         _check_run_keys(name, run_keys, config, [*defaults])
@@ -134,7 +134,7 @@ def is_group(key: str) -> bool:
 def _group_override(group: str, option: Any) -> str:
     """An option is a file's name, even if it looks like a number or null. Only `logger` takes several, or none."""
     if group == "logger" and not isinstance(option, str):
-        options = option if isinstance(option, list) else ["tensorboard"] * bool(option)
+        options = option if isinstance(option, list) else ["tensorboard"] if option else []
         return f"{group}=[{','.join(shell.quoted(str(each)) for each in options)}]"
     return f"{group}={shell.quoted(shell.uninterpolated(str(option)))}"
 
@@ -145,7 +145,7 @@ def destination(name: str, key: str) -> str:
     `frcnn eval ckpt_path=best optim.lr=0.01` picks the run that `frcnn train` would.
     """
     if issubclass(SETTINGS[name], LoadsModel) and within(key, "seed", *_TRAINING_GROUPS) and key not in _own_keys(name):
-        return f"{RUN_KEYS}.{'choices.' * (key in _TRAINING_GROUPS)}{key}"
+        return f"{RUN_KEYS}.choices.{key}" if key in _TRAINING_GROUPS else f"{RUN_KEYS}.{key}"
     return group if is_group(group := key.replace(".", "/")) else key
 
 
@@ -164,7 +164,8 @@ def _base_options(name: str, config: Config, choices: Choices) -> list[str]:
         plainest = _PLAINEST_OPTIONS.get(group) if group in choices and not has_vit else None
         candidates = (choices.get(group), lookup(config, f"{group}.name"), plainest)
         option = next((each for each in candidates if is_our_option(group, each)), usual)
-        bases += [f"{group}={option}"] * (option != usual)
+        if option != usual:
+            bases.append(f"{group}={option}")
     return bases
 
 
@@ -225,7 +226,7 @@ def _check_run_keys(name: str, run_keys: Config, config: Config, own_keys: list[
     if unknown := [key for key in run_keys if not within(key, "choices", *known)]:
         raise unknown_keys(name, unknown, own_keys)
     if str(file := run_keys.get("choices.model")).endswith((".ckpt", ".onnx", ".pth")):
-        raise UserError(f"model= names a preset, not a file.\nUse {shell.join(shell.override('ckpt_path', file))}")
+        raise UserError(f"model= names a preset, not a file.\nUse {shell.argument('ckpt_path', file)}")
     if config["ckpt_path"] not in ("last", "best") or config["run_dir"] is not None:
         keys = ", ".join(key.removeprefix("choices.") for key in run_keys)
         raise UserError(

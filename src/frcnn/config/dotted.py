@@ -29,7 +29,7 @@ def updated(config: Config, changes: Mapping[str, Any]) -> Config:
     return config
 
 
-def filled(config: Config, defaults: Mapping[str, Any]) -> Config:
+def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
     """With the dotted keys of `defaults` that it lacks. A section that is switched off by null lacks nothing."""
     for key, value in defaults.items():
         config = updated(config, {key: value}) if lacks(config, key) else config

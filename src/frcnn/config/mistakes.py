@@ -49,9 +49,8 @@ def unknown_keys(name: str, unknown: Collection[str], known: Collection[str]) ->
             lines.append(f"'{key}' is a section, not a key. Its keys are {', '.join(below[:8])}.")
         else:
             close = _close_keys(key, known)
-            lines.append(
-                f"'{key}' is not a key of `frcnn {name}`." + (f" Did you mean {' or '.join(close)}?" * bool(close))
-            )
+            hint = f" Did you mean {' or '.join(close)}?" if close else ""
+            lines.append(f"'{key}' is not a key of `frcnn {name}`.{hint}")
     return UserError("\n".join([*lines, f"`frcnn {name} --cfg job` lists the keys with their values."]))
 
 

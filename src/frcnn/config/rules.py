@@ -12,7 +12,7 @@ from frcnn import shell
 from frcnn.config.code import entries, is_code
 from frcnn.errors import UserError
 
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_UNITS = (86400, 3600, 60, 1)  # the seconds of a day, an hour, a minute and a second
 _WITH_UNITS = re.compile("".join(rf"(?:(\d{{1,6}}(?:\.\d+)?){unit} ?)?" for unit in ("d", "h", "m(?:in)?", "s")))
 
 
@@ -70,11 +70,9 @@ def refused(remedy: str) -> Rule:
 def budget_seconds(budget: Any) -> float:
     """0 for anything but a time with units: a bare 10, or 1:30, could be meant in two ways."""
     found = _WITH_UNITS.fullmatch(str(budget))
-    return (
-        sum(float(count or 0) * unit for count, unit in zip(found.groups(), _UNITS.values(), strict=True))
-        if found
-        else 0
-    )
+    if found is None:
+        return 0
+    return sum(float(count or 0) * unit for count, unit in zip(found.groups(), _UNITS, strict=True))
 
 
 def seconds(max_time: Any) -> float:
@@ -85,9 +83,8 @@ def seconds(max_time: Any) -> float:
         if isinstance(max_time, dict):
             return timedelta(**max_time).total_seconds()
         parts = [float(part) for part in str(max_time).split(":")]
-        units = (86400, 3600, 60, 1)[-len(parts) :]
         if all(part >= 0 for part in parts):
-            return sum(part * unit for part, unit in zip(parts, units, strict=True))
+            return sum(part * unit for part, unit in zip(parts, _UNITS[-len(parts) :], strict=True))
     except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(

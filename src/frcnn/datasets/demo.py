@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from frcnn.files import patiently, user_cache
+from frcnn.files import retry_while_locked, user_cache
 
 CLASSES = ("circle", "square", "triangle")
 
@@ -32,7 +32,7 @@ def demo_root() -> Path:
         draft = Path(tempfile.mkdtemp(dir=root.parent, prefix=".draft-"))
         try:
             write_shapes(draft, counts=_COUNTS, size=192)
-            patiently(lambda: draft.rename(root))
+            retry_while_locked(lambda: draft.rename(root))
         except OSError:
             if not root.exists():  # else another process was quicker
                 raise

@@ -93,7 +93,8 @@ def choose_accelerator(asked: str, devices: Any) -> tuple[str, str | None]:
 
 def all_devices() -> list[torch.device]:
     gpus = [torch.device("cuda", index) for index in range(gpu_count())]
-    return [torch.device("cpu"), *gpus, *[torch.device("mps")] * torch.backends.mps.is_available()]
+    apple = [torch.device("mps")] if torch.backends.mps.is_available() else []
+    return [torch.device("cpu"), *gpus, *apple]
 
 
 def gpu_count() -> int:

@@ -35,14 +35,14 @@ _SECONDS_TO_FAIL = 1  # that they get once one has failed, to give their own rea
 _OTHER_LAUNCHERS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")  # Lightning would obey them
 
 
-def listen(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in _heeded():
+def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
+    for number in _handled_signals():
         signal.signal(number, handler)
 
 
 @contextmanager
 def handlers_restored() -> Iterator[None]:
-    outer = {number: signal.getsignal(number) for number in _heeded()}
+    outer = {number: signal.getsignal(number) for number in _handled_signals()}
     try:
         yield
     finally:
@@ -50,7 +50,7 @@ def handlers_restored() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def _heeded() -> list[signal.Signals]:
+def _handled_signals() -> list[signal.Signals]:
     """Python gives signals to the main thread only, and under nohup a hang-up is to be ignored."""
     if threading.current_thread() is not threading.main_thread():
         return []
@@ -71,7 +71,7 @@ def launch_ranks(work: Callable[[int], None], count: int) -> None:
         port = _free_port()
         try:
             with handlers_restored():
-                listen(forward)
+                handle_stop_signals(forward)
                 ranks.extend(_start_rank(rank, count, port, mailbox) for rank in range(count))
                 statuses = _wait(ranks)
         finally:

@@ -177,7 +177,7 @@ def _summary(source: Source, config: Config, classes: Classes) -> str:
     regression = "class-agnostic" if config["model"]["roi"]["class_agnostic"] else "per-class"
     names = ", ".join(classes.names[:_NAMES_SHOWN]) + (", ..." if len(classes.names) > _NAMES_SHOWN else "")
     assumed = {
-        shell.join(shell.override(key, lookup(config, key))): meaning
+        shell.argument(key, lookup(config, key)): meaning
         for key, meaning in _NOT_IN_THE_FILE.items()
         if key != "model.branch" or source.pooling == "align"
     }

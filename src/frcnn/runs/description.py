@@ -7,7 +7,7 @@ from frcnn.config.dotted import Config, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import FindsRun
 from frcnn.runs.checkpoint import RunState, outline_state
-from frcnn.runs.finding import find_checkpoint, shown
+from frcnn.runs.finding import as_typed, find_checkpoint
 from frcnn.runs.listing import UNTRAINED_AP50, SavedRun, data_place, saved_runs
 
 _CLASSES_NAMED = 6
@@ -38,7 +38,7 @@ def announce(file: Path, settings: FindsRun) -> None:
     if better is not None:
         if is_found:
             warnings.append(f"ckpt_path={settings.ckpt_path} means the newest run, not the best one.")
-        path = shell.join(shell.override("ckpt_path", better.best))
+        path = shell.argument("ckpt_path", better.best)
         warnings.append(f"Another checkpoint has AP {better.scores['AP']:.3f} on the same data. To use it: {path}")
     elif is_untrained:
         warnings.append("`frcnn runs` lists the runs with their scores.")
@@ -53,7 +53,7 @@ def about(state: RunState) -> dict[str, str]:
         key for key in requested.get("chosen", ()) if is_identity(key) and not within(key, "choices", *DATA_PATH_KEYS)
     ]
     values = dict(requested.get("choices", {})) | {key: lookup(config, key) for key in (*_ALWAYS_STATED, *chosen)}
-    settings = " ".join(shown(key, value) for key, value in values.items() if value not in (None, "default"))
+    settings = " ".join(as_typed(key, value) for key, value in values.items() if value not in (None, "default"))
     return {"Model": _origin(state), "Trained with": settings}
 
 

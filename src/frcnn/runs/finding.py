@@ -83,12 +83,12 @@ def find_run(settings: FindsRun, wanted: Config) -> Path:
             "Give runs_dir=FOLDER, run_dir=FOLDER or ckpt_path=FILE if it lies elsewhere; `frcnn train` starts one."
         )
     differences = "".join(
-        f"  {shown(key, has)}, not {shell.literal(value)}\n" for key, has, value in result.differences
+        f"  {as_typed(key, has)}, not {shell.literal(value)}\n" for key, has, value in result.differences
     )
     raise UserError(
         f"{asked} finds no run under {runs_dir} that agrees with the command line.\n"
         f"The nearest, {shell.short_path(result.nearest)}, has\n{differences}"
-        f"To use that run all the same, add {shell.join(shell.override('run_dir', result.nearest))}"
+        f"To use that run all the same, add {shell.argument('run_dir', result.nearest)}"
     )
 
 
@@ -108,7 +108,7 @@ def find_checkpoint(settings: FindsRun, wanted: Config | None = None) -> Path:
 def existing_checkpoint(file: Path) -> Path:
     if file.is_dir():
         run_dir = file.parent if file.name == "checkpoints" else file
-        remedy = f"ckpt_path=last {shell.join(shell.override('run_dir', run_dir))}" if newest_save(run_dir) else None
+        remedy = f"ckpt_path=last {shell.argument('run_dir', run_dir)}" if newest_save(run_dir) else None
         raise UserError(f"ckpt_path={file} is a folder.\nUse {remedy or 'the path of a .ckpt file, last or best'}.")
     if not file.is_file():
         raise UserError(f"ckpt_path: {file.absolute()} does not exist.\nGive a checkpoint file, or last or best.")
@@ -133,8 +133,7 @@ def read_last(run_dir: Path) -> tuple[Path, dict[str, Any]]:
     return read_newest(file)
 
 
-def shown(key: str, value: Any) -> str:
-    """As it would be typed."""
+def as_typed(key: str, value: Any) -> str:
     return shell.override(key.removeprefix("choices."), value)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from frcnn.config.dotted import Config, filled
+from frcnn.config.dotted import Config, with_defaults
 from frcnn.config.keys import flatten, without_credentials
 
 # Each key that was added after the first release, with the value that behaves as runs did before it existed.
@@ -48,7 +48,7 @@ def upgraded(stored: Config) -> Config:
 
 def _upgraded_settings(config: Config) -> Config:
     """Earlier versions stored credentials, which no command is to print or pass on."""
-    return without_credentials(filled(config, ADDED_KEYS), remember=False)
+    return without_credentials(with_defaults(config, ADDED_KEYS), remember=False)
 
 
 def chosen_keys(requested: Config) -> list[str]:

@@ -220,7 +220,7 @@ def output_folder(settings: WritesOut, name: str) -> OutputFolder:
     if is_run and name != "predict" and not settings.overwrite:
         raise UserError(
             f"out={out} is a run's folder, whose own report and scores must stay.\n"
-            f"Use a folder of its own, such as {shell.join(shell.override('out', out / name))}"
+            f"Use a folder of its own, such as {shell.argument('out', out / name)}"
         )
     return OutputFolder(out, overwrite=settings.overwrite)
 

@@ -13,7 +13,7 @@ from frcnn.errors import UserError
 from frcnn.runs import finding, trust
 from frcnn.runs.checkpoint import LAST, Checkpoint, RunState, read_checkpoint
 from frcnn.runs.description import announce
-from frcnn.runs.finding import shown
+from frcnn.runs.finding import as_typed
 from frcnn.runs.folder import refuse_if_occupied
 from frcnn.runs.identity import differences, identity_keys, replaced_length
 from frcnn.runs.presets import check_preset
@@ -104,11 +104,13 @@ def outdated_defaults(job: Job[TrainSettings], requested: Config) -> list[str]:
     keys = [key for key in identity_keys(job, saved, length=True) if today.get(key, saved[key]) != saved[key]]
     groups = [key for key in keys if within(key, "choices")]
     sections = [key.removeprefix("choices.").replace("/", ".") for key in groups]
-    return [shown(key, saved[key]) for key in groups + [key for key in keys if not within(key, "choices", *sections)]]
+    return [
+        as_typed(key, saved[key]) for key in groups + [key for key in keys if not within(key, "choices", *sections)]
+    ]
 
 
 def describe_change(key: str, before: Config, changes: Config) -> str:
-    return f"{shown(key, changes[key])} (was {shell.literal(lookup(before, key))})"
+    return f"{as_typed(key, changes[key])} (was {shell.literal(lookup(before, key))})"
 
 
 def check_data(state: RunState, classes: tuple[str, ...], fingerprints: dict[str, str], checkpoint: Path) -> None:
@@ -143,7 +145,7 @@ def _saved_run(job: Job[TrainSettings]) -> Path | None:
         return finding.search(runs_dir, identity_keys(job, job.overrides)).found
     result = finding.search(runs_dir, job)
     if result.nearest is not None and job.swept is None:
-        has = " ".join(shown(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])
+        has = " ".join(as_typed(key, value) for key, value, _ in result.differences[:_KEYS_SHOWN])
         has += " ..." if len(result.differences) > _KEYS_SHOWN else ""
         terminal.say(
             f"No saved run is this command's, so a new one starts. The nearest, {shell.short_path(result.nearest)}, "
@@ -165,7 +167,7 @@ def _resumed(
     if not checkpoint.get("optimizer_states") or state.cursor is None:
         raise UserError(
             f"{file} holds weights, but not the state of a run.\n"
-            f"Start a new run from it: {shell.join(shell.override('weights', file))} in place of ckpt_path."
+            f"Start a new run from it: {shell.argument('weights', file)} in place of ckpt_path."
         )
     requested, config = (finding.followed(each, state.started_in) for each in (state.requested, state.config))
     changes = _overrides_on_resume(job, requested, config)
@@ -257,4 +259,4 @@ def _moved_with_root(requested: Config, changes: Config) -> Config:
 
 
 def _from_weights(checkpoint: Path) -> str:
-    return f"{shell.join(shell.override('weights', checkpoint))} in place of ckpt_path and run_dir"
+    return f"{shell.argument('weights', checkpoint)} in place of ckpt_path and run_dir"

@@ -60,11 +60,12 @@ def _refusal(checkpoint: Path, key: str, value: Any, *, typed_as: str) -> tuple[
     if _is_harmless(key, value):
         return None
     name, unset, keys = shell.short_path(checkpoint), unset_variables(value), _overrides(typed_as, value)
-    fill_in = ", with your value in place of ***" * any(map(is_typed, unset))
+    lacks_credential = any(map(is_typed, unset))
+    fill_in = ", with your value in place of ***" if lacks_credential else ""
     if not _is_signed(checkpoint, key, value):
         cause = f"{name} sets {key}, which you have not named on this machine, and a checkpoint's word is not enough."
         return cause, f"If you trust it{fill_in}, add {keys}"
-    if any(map(is_typed, unset)):
+    if lacks_credential:
         return f"{name} holds no credential that was typed into {key}.", f"To give it again{fill_in}, add {keys}"
     if unset:
         return f"{key} needs the environment variable {unset[0]}.", f"Set that, and add {keys}"

@@ -33,8 +33,8 @@ from frcnn.training.summary import Run
 
 # A model that was picked by its scores on the held-out images would have seen them.
 _NO_VALIDATION: Config = {"trainer.limit_val_batches": 0, "early_stopping.patience": None}
-_OWN_CHOICES = (*_NO_VALIDATION, "trainer.fast_dev_run", "trainer.enable_checkpointing", "trainer.max_time", "run_dir")
-_AS_WE_WRITE_IT: Config = {"format": "coco", "box_format": "xywh", "iscrowd": "crowd", "boxes_drawn_on": "upright"}
+_REFUSED_KEYS = (*_NO_VALIDATION, "trainer.fast_dev_run", "trainer.enable_checkpointing", "trainer.max_time", "run_dir")
+_OUR_COCO_FILES: Config = {"format": "coco", "box_format": "xywh", "iscrowd": "crowd", "boxes_drawn_on": "upright"}
 
 Train = Callable[[Job[TrainSettings], Parts], Run]  # the command's function
 
@@ -45,14 +45,14 @@ def cross_validate(
     """The folds lie in a folder below `parent` that the data and settings name, so the same command resumes."""
     count = job.settings.folds
     assert count is not None
-    if refused := [key for key in job.given if key in _OWN_CHOICES]:
+    if refused := [key for key in job.given if key in _REFUSED_KEYS]:
         raise UserError(
             f"{refused[0]} does not go with folds=: each fold trains to its end, unvalidated.\nLeave it out."
         )
     training = _training_job(job, catalog)
     folds = deal_folds(catalog, count)
     out = OutputFolder(
-        parent / FOLDS / _name(job, training, catalog, image_keys, folds), overwrite=job.settings.overwrite
+        parent / FOLDS / _folder_name(job, training, catalog, image_keys, folds), overwrite=job.settings.overwrite
     )
 
     found = []
@@ -80,7 +80,7 @@ def _training_job(job: Job[ReviewSettings], catalog: Catalog) -> Job[TrainSettin
     own_keys = job.settings.plain.keys() - defaults.keys() - {"callbacks", "module"}
     settings = TrainSettings({key: value for key, value in job.settings.plain.items() if key not in own_keys})
     reading = {key: defaults["data"][key] for key in vars(Data) if key in defaults["data"]}
-    reading |= _AS_WE_WRITE_IT | {"pixel_range": list(catalog.pixel_range or ()) or "full"}
+    reading |= _OUR_COCO_FILES | {"pixel_range": list(catalog.pixel_range or ()) or "full"}
     kept = ("tile", "batch_size", "num_workers", "worker_timeout")
     changes = {f"data.{key}": value for key, value in reading.items() if key not in kept}
     # One input size, since frozen features are stored by the resized image.
@@ -91,15 +91,15 @@ def _training_job(job: Job[ReviewSettings], catalog: Catalog) -> Job[TrainSettin
     return replace(job, settings=settings.updated(changes), typed=(*typed, *changes), swept=())  # type: ignore[arg-type]
 
 
-def _name(
+def _folder_name(
     job: Job[ReviewSettings], training: Job[TrainSettings], catalog: Catalog, image_keys: np.ndarray, folds: np.ndarray
 ) -> str:
     """It changes with whatever would change the detections."""
     requested = flatten(as_requested(training).settings.plain)
-    deciding = {key: value for key, value in requested.items() if is_identity(key) or key in LENGTH_KEYS}
-    searching = [folds.tolist(), job.settings.tile, job.settings.tile_overlap]
+    identity = {key: value for key, value in requested.items() if is_identity(key) or key in LENGTH_KEYS}
+    detection = [folds.tolist(), job.settings.tile, job.settings.tile_overlap]
     content = [catalog.fingerprint(), catalog.image_ids.tolist(), catalog.class_ids, image_keys.tolist()]
-    return hashlib.sha256(json.dumps([deciding, searching, content], sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps([identity, detection, content], sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _train_fold(

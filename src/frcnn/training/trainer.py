@@ -156,13 +156,12 @@ def check_validation(settings: TrainSettings, dataset: Dataset) -> None:
 
 
 @contextmanager
-def training_process(settings: TrainSettings) -> Iterator[MovingFolder]:
+def training_process(settings: TrainSettings, run_dir: Path) -> Iterator[MovingFolder]:
     """Tunes this process for training, explains its faults, and follows the run's folder if it is moved."""
     gc.collect()  # a trainer and its module refer to each other, so an earlier run's weights may still be here
     keep_freed_memory()
     share_threads(len(devices_of(settings.trainer)))
     torch.manual_seed(settings.seed)  # for the layers that a subclass of the module adds
-    run_dir = Path(settings.run_dir or "")
     with (
         _known_notices_silenced(),
         explained_faults(settings, run_dir),

@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from frcnn import terminal
 from frcnn.datasets.annotations import keep_annotations
 from frcnn.errors import RunError, Stopped, UserError
-from frcnn.files import beside_if_locked, settle
+from frcnn.files import beside_if_locked, move_spare_into_place
 from frcnn.hardware import ranks
 from frcnn.runs.checkpoint import BEST, LAST, PREVIOUS, Checkpoint, checkpoint_in, read_checkpoint, write_checkpoint
 from frcnn.runs.folder import IN_TRAINING, MovingFolder
@@ -47,7 +47,7 @@ class CheckpointFiles(CheckpointIO):
         old = options.get("keep_old_as")
         with beside_if_locked(file):
             write_checkpoint(kept | options.get("extra", {}), file, keep_old_as=old and file.with_name(old))
-        settle(file.with_name(BEST))  # which may never be written again
+        move_spare_into_place(file.with_name(BEST))  # which may never be written again
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
         return read_checkpoint(Path(path))

@@ -103,17 +103,18 @@ class Throughput(Callback):
         """To finish with this many more steps, and the validations among and after them."""
         length, store = self._module.length, self._module.store
         batches, timed = length.batches, sum(lap.images for lap in self._laps)
-        is_lasting = store is not None and not store.is_full
+        keeps_features = store is not None and not store.is_full
         epochs = steps / length.steps_per_epoch
         # Crops meet new tiles in every epoch.
-        storing = (is_lasting and batches.crops is None) * sum(lap.storing for lap in self._laps)
+        storing = sum(lap.storing for lap in self._laps) if keeps_features and batches.crops is None else 0
         images = epochs * batches.epoch_images
         unseen = min(images, batches.images_left) if batches.cursor.epoch == 0 else 0
         seconds = (images * max(self._seconds - storing, 1e-9) + unseen * storing) / timed + _CLOSING_SECONDS
         if (validation := self._validation) is None:
             return seconds
-        once = validation.storing * is_lasting
-        return seconds + self._validations(epochs, trainer) * (validation.seconds - once) + once * self._is_estimate
+        once = validation.storing if keeps_features else 0
+        seconds += self._validations(epochs, trainer) * (validation.seconds - once)
+        return seconds + once if self._is_estimate else seconds
 
     def _validations(self, epochs: float, trainer: Trainer) -> int:
         """How many are due within this many more epochs, the last one included."""
@@ -121,12 +122,8 @@ class Throughput(Callback):
         every = interval / len(batches) if isinstance(interval, int) else interval or 1.0
         every = max(every, 1 / len(batches)) * (trainer.check_val_every_n_epoch or 1)
         # The one that is due at this very step has not run yet.
-        return max(
-            1,
-            math.ceil((batches.epochs_done + epochs) / every - 1e-9)
-            - math.ceil(batches.epochs_done / every - 1e-9)
-            + 1,
-        )
+        first, last = (math.ceil(done / every - 1e-9) for done in (batches.epochs_done, batches.epochs_done + epochs))
+        return max(1, last - first + 1)
 
     def _lap(self, images: int) -> _Lap:
         """What has passed since the last call."""
@@ -182,7 +179,7 @@ class Progress(Callback):
                 self._module.length.share_done(trainer.global_step),
                 terminal.pace(self._throughput.images_per_second, left),
                 f"step {trainer.global_step}  loss {sum(self._mean_losses().values()):.3f} ({terms})"
-                f"  lr {self._module.latest.rate:.2e}{self._storing()}",
+                f"  lr {self._module.latest.rate:.2e}{self._store_status()}",
                 line=is_first,
             )
 
@@ -195,16 +192,16 @@ class Progress(Callback):
         if done == images:
             self._bar.show(f"{self._epoch()}  scoring {plural(images, 'validation image')}", 1.0, line=True)
         elif self._bar.is_due:
-            self._bar.show(f"{self._epoch()}  validating {done}/{images}{self._storing()}", done / images)
+            self._bar.show(f"{self._epoch()}  validating {done}/{images}{self._store_status()}", done / images)
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         entry = self._module.state.history[-1]
         names = dict.fromkeys(["loss", VALIDATION_LOSS, "AP", "AP50", self._module.settings.checkpoint.monitor])
-        self._conclude(trainer, [f"{name} {format_figure(entry[name])}" for name in names if name in entry])
+        self._say_epoch(trainer, [f"{name} {format_figure(entry[name])}" for name in names if name in entry])
 
     def on_train_epoch_end(self, trainer: Trainer, _: Any) -> None:
         if not self._module.state.has_validated(trainer.global_step) and self._losses:
-            self._conclude(trainer, [f"loss {sum(self._mean_losses().values()):.3f}"])
+            self._say_epoch(trainer, [f"loss {sum(self._mean_losses().values()):.3f}"])
         if trainer.should_stop and self._module.data.val is not None:
             self._bar.show("writing the report", 1.0, line=True)
 
@@ -214,7 +211,7 @@ class Progress(Callback):
     def on_exception(self, *_: Any) -> None:
         self.teardown()
 
-    def _conclude(self, trainer: Trainer, figures: list[str]) -> None:
+    def _say_epoch(self, trainer: Trainer, figures: list[str]) -> None:
         costs = []
         if self._throughput.batches:
             costs = [
@@ -226,13 +223,8 @@ class Progress(Callback):
         self._bar.say("  ".join([self._epoch(), f"step {trainer.global_step}", *figures, f"({', '.join(costs)})"]))
 
     def _hint_at_slow_loading(self) -> None:
-        if (
-            self._hinted
-            or self._throughput.batches < _BATCHES_BEFORE_HINT
-            or self._throughput.batches % _BATCHES_BEFORE_HINT
-        ):
-            return
-        if self._throughput.waiting_share > _HIGH_WAITING_SHARE:
+        is_due = not self._hinted and self._throughput.batches % _BATCHES_BEFORE_HINT == 0
+        if is_due and self._throughput.waiting_share > _HIGH_WAITING_SHARE:
             self._hinted = True
             terminal.say(
                 f"hint: {self._throughput.waiting_share:.0%} of the time goes to waiting for data. "
@@ -240,7 +232,7 @@ class Progress(Callback):
                 "smaller image files or a faster disk also help."
             )
 
-    def _storing(self) -> str:
+    def _store_status(self) -> str:
         """How far the feature store has filled, while it does."""
         store, data = self._module.store, self._module.data
         if store is None or data.transforms or store.is_full or store.computed == self._features_shown:

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, Trainer
 from frcnn import terminal
 from frcnn.config.rules import seconds
 from frcnn.errors import Interrupted, Stopped
-from frcnn.hardware.launch import handlers_restored, listen
+from frcnn.hardware.launch import handle_stop_signals, handlers_restored
 from frcnn.runs.folder import MovingFolder
 from frcnn.runs.resuming import resume_command
 from frcnn.training.module import DetectorModule
@@ -84,10 +84,12 @@ class StopRequests(Callback):
 
     def on_fit_start(self, trainer: Trainer, _: Any) -> None:
         self._speaks = trainer.is_global_zero
-        listen(self._note)
+        handle_stop_signals(self._note)
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
-        listen(self._note)  # by now Lightning has put in a SIGTERM handler of its own, which exits without saving
+        handle_stop_signals(
+            self._note
+        )  # by now Lightning has put in a SIGTERM handler of its own, which exits without saving
 
     def _note(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number

@@ -55,7 +55,8 @@ class Tracking(Callback):
         assert catalog is not None
         class_aps = {name: row["AP"] for name, row in scores.metrics["per_class"].items()}
         viewers = [_shows_images(logger) for logger in trainer.loggers]
-        indices = np.linspace(0, len(catalog) - 1, min(len(catalog), _PICTURES) * any(viewers), dtype=int).tolist()
+        count = min(len(catalog), _PICTURES) if any(viewers) else 0
+        indices = np.linspace(0, len(catalog) - 1, count, dtype=int).tolist()
         images = [_picture(catalog, index, scores) for index in indices]
         for logger, is_viewer in zip(trainer.loggers, viewers, strict=True):
             send(logger, partial(log_validation, class_aps=class_aps, images=images if is_viewer else [], step=step))
