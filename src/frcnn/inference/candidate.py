@@ -28,7 +28,7 @@ from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_thresh
 from frcnn.inference.card import Card
 from frcnn.runs import description
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState, peek_state
-from frcnn.runs.finding import followed
+from frcnn.runs.finding import with_moved_paths
 from frcnn.runs.outputs import OutputFolder
 from frcnn.terminal import Bar
 
@@ -220,7 +220,7 @@ def model_data(
     job: Job[ScoresSplit | ExportSettings], state: RunState | None, card: Card | None
 ) -> tuple[Config, bool]:
     """The data settings for a model with this state, and whether they name the data that it was trained on."""
-    own = followed(state.config, state.started_in)["data"] if state else None
+    own = with_moved_paths(state.config, state.started_in)["data"] if state else None
     data = _data_settings(job, own)
     if data["root"] == NOT_EXPORTED:
         raise UserError("an export does not say where its data is.\nAdd data.root=FOLDER, or data.val=FILE.")

@@ -137,8 +137,8 @@ def as_typed(key: str, value: Any) -> str:
     return shell.override(key.removeprefix("choices."), value)
 
 
-def followed(config: Config, started_in: str | None) -> Config:
-    """`config`, with the paths that have moved along with the working directory pointing to their new place."""
+def with_moved_paths(config: Config, started_in: str | None) -> Config:
+    """The paths that have moved along with the working directory point to their new place."""
 
     def follow(key: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -171,5 +171,5 @@ def _saved_at(run_dir: Path) -> tuple[int, str]:
 def _peek_at_request(run_dir: Path) -> Config | None:
     for name in CHECKPOINTS:
         if state := peek_state(checkpoint_in(run_dir, name)):
-            return followed(state.requested, state.started_in)
+            return with_moved_paths(state.requested, state.started_in)
     return None

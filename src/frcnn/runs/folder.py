@@ -104,7 +104,7 @@ def _is_ours(file: Path) -> bool:
     return status.st_size == 0 or _FILES[file.name](file)  # a full disk can leave the log empty
 
 
-def present(run_dir: Path | None) -> set[str]:
+def existing_names(run_dir: Path | None) -> set[str]:
     """Which of the names that a start creates are there already; "." is the folder itself."""
     return {name for name in (".", *_FILES, _LOCK) if run_dir is not None and (run_dir / name).exists()}
 

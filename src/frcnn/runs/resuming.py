@@ -169,7 +169,7 @@ def _resumed(
             f"{file} holds weights, but not the state of a run.\n"
             f"Start a new run from it: {shell.argument('weights', file)} in place of ckpt_path."
         )
-    requested, config = (finding.followed(each, state.started_in) for each in (state.requested, state.config))
+    requested, config = (finding.with_moved_paths(each, state.started_in) for each in (state.requested, state.config))
     changes = _overrides_on_resume(job, requested, config)
     _refuse_fixed(changes, requested, file)
     underived = {key: lookup(requested, key) for key in _RESOLVED_FOR_THE_MACHINE}

@@ -11,7 +11,7 @@ from frcnn.datasets.dataset import Dataset, open_dataset
 from frcnn.datasets.inspection import unpack_keys
 from frcnn.errors import UserError
 from frcnn.runs.checkpoint import RunState, peek_state
-from frcnn.runs.finding import followed
+from frcnn.runs.finding import with_moved_paths
 from frcnn.runs.resuming import Plan
 
 
@@ -48,7 +48,7 @@ def _trained_on(state: RunState | None) -> list[int]:
     # The first checkpoints have no list, but their data may still be there, unchanged.
     if fingerprint := state.data_fingerprint.get("train"):
         with suppress(UserError):
-            data = followed(state.config, state.started_in)["data"]
+            data = with_moved_paths(state.config, state.started_in)["data"]
             earlier = open_dataset(data, splits=("train",))
             if earlier.splits["train"].fingerprint() == fingerprint:
                 return earlier.image_keys["train"].tolist()

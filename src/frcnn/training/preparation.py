@@ -51,7 +51,7 @@ def prepared_run(job: Job[TrainSettings], parts: Parts) -> Iterator[tuple[Plan, 
             _say_idle_tasks()
             plan, dataset = resuming.choose_run(job), None
             _say_kept_settings(plan, job)
-            found = folder.present(Path(plan.settings.run_dir) if plan.settings.run_dir else None)
+            found = folder.existing_names(Path(plan.settings.run_dir) if plan.settings.run_dir else None)
             if plan.is_finished:
                 _check_nothing_is_asked(plan)
             else:
