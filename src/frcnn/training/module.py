@@ -163,9 +163,8 @@ class DetectorModule(LightningModule):
         if self._keys is not None and (needs_model or stage == "fit"):
             self._keys.add_trainer_settings(self.state, self.trainer, self.data.settings)
             if needs_model:
-                self._set_model(
-                    self._keys.model_for_data(self.state, self.data.train, speaks=self.trainer.is_global_zero)
-                )
+                model = self._keys.model_for_data(self.state, self.data.train, speaks=self.trainer.is_global_zero)
+                self._set_model(model)
         if stage == "fit":
             self._averaged_step = self.global_step
             if not self.global_step:
