@@ -23,7 +23,7 @@ from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.training.resume import resume_loops
 
 WATCHED = {
-    *("_internal", "_batches_that_stepped", "_wandb_init", "_run_id", "_mlflow_client"),
+    *("_internal", "_batches_that_stepped", "_wandb_init", "_experiment", "_run_id", "_mlflow_client"),
     *("_iterator", "_shutdown_workers", "_foreach_lerp_", "_linear_pointwise", "_metadata"),
     *("_broadcast_sigterm_tensor", "_check_help"),
 }
@@ -96,6 +96,11 @@ def test_argparse_checks_a_help_where_we_stop_it():
 def test_the_loggers_keep_a_runs_id_where_we_put_it(logger, name):
     """The slow tests of test_loggers.py show that it has its effect."""
     assert f"self.{name}" in inspect.getsource(logger.experiment.fget), "training/loggers.py resumes through it"
+
+
+def test_a_wandb_logger_shows_that_it_has_no_run_yet():
+    pytest.importorskip("wandb")
+    assert WandbLogger(offline=True)._experiment is None, "hardware/launch.py copies such a logger as it is"
 
 
 def test_a_loaders_workers_can_be_ended():

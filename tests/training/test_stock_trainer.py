@@ -41,7 +41,8 @@ def test_it_learns_what_it_does_under_ours_and_stock_callbacks_work(tiny, new_da
     trainer.fit(module, datamodule=data)
     trainer.save_checkpoint("end.ckpt")
     assert differences(weights_of("end.ckpt"), weights_of(ours.last)) == []
-    assert saving.best_model_score == pytest.approx(ours.metrics["AP"])
+    history = read_checkpoint(ours.last)["frcnn"]["history"]
+    assert saving.best_model_score == pytest.approx(max(entry["AP"] for entry in history))
 
     with Path("logs/lightning_logs/version_0/metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -49,8 +50,7 @@ def test_it_learns_what_it_does_under_ours_and_stock_callbacks_work(tiny, new_da
     monitored = [max(float(row[name]) for name in row if name.startswith("lr-")) for row in rows if row["lr-AdamW/pg1"]]
     assert monitored == pytest.approx([float(row["train/lr"]) for row in rows if row["train/lr"]])
 
-    last = read_checkpoint(ours.last)["frcnn"]["history"][-1]
-    assert trainer.test(module, datamodule=data, verbose=False)[0]["test/AP"] == pytest.approx(last["AP"])
+    assert trainer.test(module, datamodule=data, verbose=False)[0]["test/AP"] == pytest.approx(history[-1]["AP"])
     found = [each for batch in trainer.predict(module, datamodule=data) for each in batch]
     picture = data.test.path(0)
     loaded = frcnn.DetectorModule.load_from_checkpoint("end.ckpt")
