@@ -15,6 +15,7 @@ iscrowd: auto
 boxes_drawn_on: auto
 class_field: auto
 encoding: auto
+duplicate_boxes: drop
 size_mismatch: stop
 pixel_range: auto
 skip_bad_images: false

@@ -29,7 +29,7 @@ def put_splits(root, train):
         ([0.1, 0.2, 0.5, 0.5], Kind.NORMALISED_BOX, None),
         ([500, 10, 20, 20], Kind.OUTSIDE_BOX, None),
         ([-5, 10, 25, 500], Kind.CLIPPED_BOX, [0, 10, 20, TRAIN[0].height]),
-        (x.coco(TRAIN)["annotations"][0]["bbox"], Kind.DUPLICATE_BOX, list(TRAIN[0].objects[0][1:])),
+        (x.coco(TRAIN)["annotations"][0]["bbox"], Kind.DUPLICATE_BOX, None),
     ],
 )
 def test_a_faulty_box_is_reported_by_file_and_costs_no_other(bbox, kind, kept, tmp_path):
@@ -41,6 +41,17 @@ def test_a_faulty_box_is_reported_by_file_and_costs_no_other(bbox, kind, kept, t
     assert x.contents(dataset.splits["train"]) == x.expected([first, *TRAIN[1:]])
     assert [(each.kind, each.boxes) for each in dataset.findings.items if each.file] == [(kind, 1)]
     assert "a0.jpg" in dataset.describe()
+
+
+@pytest.mark.parametrize(
+    ("change", "setting", "added"),
+    [({}, "drop", 0), ({}, "keep", 1), ({"category_id": 3}, "drop", 1), ({"iscrowd": 1}, "drop", 1)],
+)
+def test_only_an_exact_copy_of_a_box_is_dropped_unless_it_is_to_be_kept(change, setting, added, tmp_path):
+    labels = x.coco(TRAIN)
+    labels["annotations"].insert(0, labels["annotations"][0] | change)
+    put_splits(tmp_path, labels)
+    assert len(x.load(tmp_path, duplicate_boxes=setting).splits["train"].boxes) == 2 * len(TRAIN) + added
 
 
 @pytest.mark.parametrize("with_area", [True, False])

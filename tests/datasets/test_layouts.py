@@ -398,8 +398,62 @@ def test_other_formats_name_their_unlabelled_images_and_take_them_on_request(tmp
     for name in ("voc", "coco"):
         x.put_images(tmp_path / name / "train", extra := blank("sky", 1))
         assert "sky0.jpg" in x.load(tmp_path / name).describe()
-    assert x.everything(tmp_path / "voc") == x.expected(ALL)
-    assert x.everything(tmp_path / "voc", unlabelled="background") == x.expected(ALL + extra)
+        assert x.everything(tmp_path / name) == x.expected(ALL)
+        assert x.everything(tmp_path / name, unlabelled="background") == x.expected(ALL + extra)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_backgrounds_of_a_shared_folder_go_to_train_and_are_no_other_files_images(by_name, tmp_path):
+    for split, some in (("train", TRAIN), ("val", VAL), ("test", TEST)):
+        x.put_coco(tmp_path / f"{split}.json", tmp_path / "images", some)
+    x.put_images(tmp_path / "images", beside := blank("sky", 2))
+    x.put_images(tmp_path / "images/negatives", apart := blank("sea", 1))
+    named = {split: str(tmp_path / f"{split}.json") for split in ("train", "val") if by_name}
+    dataset = x.load(None if by_name else tmp_path, unlabelled="background", **named)
+    assert x.contents(dataset.splits["train"]) == x.expected(TRAIN + beside + apart)
+    assert x.contents(dataset.splits["val"]) == x.expected(VAL)
+    assert dataset.splits["train"].image_ids.tolist() == list(range(1, 9))
+    assert x.found(dataset, Kind.NO_LABEL_FILE) == ["sea0.jpg", "sky0.jpg", "sky1.jpg"]
+
+
+def test_label_folders_that_share_their_images_give_the_backgrounds_to_train(tmp_path):
+    x.put_voc(tmp_path / "labels/train", tmp_path / "images", TRAIN)
+    x.put_voc(tmp_path / "labels/val", tmp_path / "images", VAL)
+    x.put_images(tmp_path / "images", extra := blank("sky", 2))
+    assert train_and_val(tmp_path, unlabelled="background") == [x.expected(TRAIN + extra), x.expected(VAL)]
+
+
+def test_an_image_in_none_of_a_tables_splits_is_no_background(tmp_path):
+    x.put_images(tmp_path, ALL + TEST + (extra := blank("sky", 1)))
+    rows = [
+        ",".join(map(str, (scene.name, *box, split)))
+        for split, some in (("train", TRAIN), ("val", VAL), ("", TEST))
+        for scene in some
+        for box in scene.objects
+    ]
+    x.put(tmp_path / "labels.csv", "\n".join(["filename,class,xmin,ymin,xmax,ymax,split", *rows]))
+    assert train_and_val(tmp_path, unlabelled="background") == [x.expected(TRAIN + extra), x.expected(VAL)]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "kind"),
+    [
+        ("c0.xml", x.voc(TEST[0]), Kind.UNLABELLED_IMAGE),
+        (
+            "c0.json",
+            {"imagePath": "c0.jpg", "shapes": [{"label": "cat", "points": [[1, 1], [9, 9]]}]},
+            Kind.SKIPPED_IMAGE,
+        ),
+    ],
+    ids=["voc", "labelme"],
+)
+def test_an_image_that_is_labelled_in_another_format_is_named_and_no_background(file, content, kind, tmp_path):
+    x.put_yolo(tmp_path, tmp_path, ALL)
+    x.put_names(tmp_path / "classes.txt")
+    x.put_images(tmp_path, TEST[:1])
+    x.put(tmp_path / file, content)
+    assert x.everything(tmp_path, format="yolo") == x.expected(ALL)
+    assert x.found(x.load(tmp_path, format="yolo"), kind) == ["c0.jpg"]
 
 
 @pytest.mark.parametrize("labels", [".", "Annotations"])

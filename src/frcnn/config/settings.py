@@ -125,6 +125,7 @@ class Data(Section):
     boxes_drawn_on: str = key(one_of("auto", "upright", "stored"))
     class_field: str = key(TEXT)
     encoding: str = key(AUTO | ENCODING)
+    duplicate_boxes: str = key(one_of("drop", "keep"))
     size_mismatch: str = key(one_of("stop", "scale", "keep"))
     pixel_range: str | list[float] = key(one_of("auto", "full") | RANGE)
     skip_bad_images: bool = key(FLAG)

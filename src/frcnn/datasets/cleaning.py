@@ -22,67 +22,44 @@ _SIZE_SLACK = 2  # pixels by which a size may be off without casting doubt on th
 _SLACK = 0.51  # pixels by which rounding may put a box over the edge without a mention
 
 
-class Frames:
-    """The images that the boxes lie in. Cleaning fills in unknown sizes, and may mark more images unusable."""
+class BoxCleaner:
+    """Takes a source's boxes through `check_units`, `check_format`, `to_pixels`, `reconcile_sizes` and `finish`.
 
-    def __init__(self, headers: np.ndarray, files: list[str], usable: np.ndarray) -> None:
-        self.sizes = headers[:, :2].copy()  # (I, 2) upright height and width, or 0
-        self.orientations = headers[:, 2]  # (I,)
-        self.files, self.usable = files, usable  # the file to name in a finding; (I,) bool
-
-
-def clean_boxes(
-    labels: Labels,
-    frames: Frames,
-    findings: Findings,
-    *,
-    origin: Path,
-    size_mismatch: str,
-    question_format: bool,
-    drawn_on: str | None,
-    undecided_on: str,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows of `labels` that are kept, sorted by image, with their corners and areas.
-
-    `drawn_on` is `upright` or `stored` for every EXIF-turned photo, and `undecided_on` for those that cannot tell.
+    On the way it may mark more images as not `usable`.
     """
-    unopened = ~frames.sizes.any(axis=1)
-    frames.sizes[unopened] = labels.sizes[unopened]
-    with np.errstate(all="ignore"):
-        cleaner = _Cleaner(labels, frames, findings, drawn_on)
-        cleaner.drop(Kind.NON_FINITE_BOX, ~np.isfinite(labels.boxes).all(axis=1))
-        cleaner.check_units(origin)
-        if question_format:
-            cleaner.check_format(origin)
-        cleaner.to_pixels()
-        cleaner.reconcile_sizes(size_mismatch, undecided_on)
-        return cleaner.finish()
 
-
-class _Cleaner:
-    def __init__(self, labels: Labels, frames: Frames, findings: Findings, drawn_on: str | None) -> None:
-        self.labels, self.frames, self.findings, self.drawn_on = labels, frames, findings, drawn_on
+    def __init__(
+        self,
+        labels: Labels,
+        headers: np.ndarray,
+        files: list[str],
+        usable: np.ndarray,
+        findings: Findings,
+        drawn_on: str | None,
+    ) -> None:
+        """`files` name the images in findings. `drawn_on` is `upright` or `stored` for every EXIF-turned photo."""
+        self.labels, self.files, self.usable = labels, files, usable
+        self.findings, self.drawn_on, self.orientations = findings, drawn_on, headers[:, 2]
+        # (I, 2) upright; as recorded for an image that was not opened, or else 0
+        self.sizes = np.where(headers[:, :2].any(axis=1, keepdims=True), headers[:, :2], labels.sizes)
         self.images, self.boxes, self.areas = labels.box_images, labels.boxes.copy(), labels.areas.copy()
-        self.kept = frames.usable[self.images]
-        self.stored = np.where(frames.orientations[:, None] >= 5, frames.sizes[:, ::-1], frames.sizes)
+        self.kept = self.usable[self.images]
+        self.stored = np.where(self.orientations[:, None] >= 5, self.sizes[:, ::-1], self.sizes)
         # The size that the boxes refer to. Fractions fit any, so theirs only counts if it shows a turn.
-        is_recorded = _are_swapped(labels.sizes, frames.sizes)
+        is_recorded = _are_swapped(labels.sizes, self.sizes)
         is_recorded |= labels.sizes.any(axis=1) & (labels.unit != "fractions")
-        assumed = self.stored if drawn_on == "stored" else frames.sizes
+        assumed = self.stored if drawn_on == "stored" else self.sizes
         self.recorded = np.where(is_recorded[:, None], labels.sizes, assumed)
-        self.scale = self._limits(self.recorded) if labels.unit == "fractions" else 1.0
-
-    def drop(self, kind: Kind, faulty: np.ndarray) -> None:
-        self._report(kind, faulty, self._written)
-        self.kept &= ~faulty
+        self.scale = _limits(self.recorded, self.images) if labels.unit == "fractions" else 1.0
 
     def check_units(self, origin: Path) -> None:
+        self._drop(Kind.NON_FINITE_BOX, ~np.isfinite(self.boxes).all(axis=1))
         extent = np.abs(self.boxes).max(axis=1, initial=0)
         if self.labels.unit == "fractions":
             in_pixels = self.kept & (extent > 3)
-            self._reject(
-                Kind.UNREADABLE_LABELS, in_pixels, lambda row: f"{self._written(row)} is not normalised (0 to 1)"
-            )
+            self._report(Kind.UNREADABLE_LABELS, in_pixels, self._not_normalised, counted=False)
+            self.usable &= ~self._any(in_pixels)
+            self.kept &= self.usable[self.images]
             return
         normalised = self.kept & (extent > 0) & (extent <= 2) & (np.abs(self._numbers()) <= 1).all(axis=1)
         normalised &= (self.boxes % 1 != 0).any(axis=1)
@@ -90,11 +67,11 @@ class _Cleaner:
             detail = f"its boxes look normalised, such as {self._written(int(normalised.argmax()))}"
             self.findings.add(Kind.WRONG_BOX_FORMAT, origin, f"{detail}. Multiply them by the image's width and height")
             self.kept &= ~normalised
-        self.drop(Kind.NORMALISED_BOX, normalised)
+        self._drop(Kind.NORMALISED_BOX, normalised)
 
     def check_format(self, origin: Path) -> None:
         """Whether the four numbers make far more sense read in another way."""
-        numbers, limits, total = self._numbers(), self._limits(self.recorded), int(self.kept.sum())
+        numbers, limits, total = self._numbers(), _limits(self.recorded, self.images), int(self.kept.sum())
 
         def misfits(box_format: str) -> int:
             boxes = np.stack(to_corners(list(numbers.T), box_format), axis=1) * self.scale
@@ -123,25 +100,29 @@ class _Cleaner:
             return
 
     def to_pixels(self) -> None:
-        self.drop(Kind.INVERTED_BOX, _inverted(self.boxes))
+        self._drop(Kind.INVERTED_BOX, _inverted(self.boxes))
         self.boxes *= self.scale
         if self.labels.unit == "voc":
             starts = self.boxes[:, :2]
             self.boxes[:, :2] = np.where(starts < 0, starts - 1, np.maximum(starts - 1, 0))
 
     def reconcile_sizes(self, policy: str, undecided_on: str) -> None:
-        """Where the labels record another size than the image has, find out which pixels the boxes are in."""
-        actual, recorded, orientations = self.frames.sizes, self.recorded, self.frames.orientations
-        differs = self.frames.usable & (recorded != actual).any(axis=1)
+        """Where the labels record another size than the image has, find out which pixels the boxes are in.
+
+        `policy` is `data.size_mismatch`. `undecided_on` is `drawn_on` for the photos whose boxes fit either way.
+        """
+        actual, recorded, orientations = self.sizes, self.recorded, self.orientations
+        differs = self.usable & (recorded != actual).any(axis=1)
         if not differs.any() and self.drawn_on != "stored":
             return
-        past_recorded, past_actual = self._overflow(recorded), self._overflow(actual)
+        boxes, images = self.boxes[self.kept], self.images[self.kept]
+        past_recorded, past_actual = _overflows(boxes, images, recorded), _overflows(boxes, images, actual)
         # Boxes that fit only the image itself show that the record is wrong; labelImg writes it so for turned photos.
         refuted = differs & past_recorded & ~past_actual
         swapped = differs & _are_swapped(recorded, actual)
         unrotated = swapped & (orientations >= 5)
         if self.drawn_on == "stored":
-            turn = self.frames.usable & (orientations > 1) & (recorded == self.stored).all(axis=1)
+            turn = self.usable & (orientations > 1) & (recorded == self.stored).all(axis=1)
         else:
             proven = past_actual & ~past_recorded & (self.drawn_on is None)
             turn = unrotated & ~refuted & (proven | (undecided_on == "stored"))
@@ -159,54 +140,55 @@ class _Cleaner:
             sizes = "labelled as {1}×{0}, but the image is {3}×{2}".format(*recorded[image], *actual[image])
             if sideways[image]:
                 hint = "; if only that record is wrong, add data.size_mismatch=keep" if may_keep else ""
-                self.findings.add(Kind.SWAPPED_SIZE, self.frames.files[image], sizes + hint)
-                self.frames.usable[image] = False
+                self.findings.add(Kind.SWAPPED_SIZE, self.files[image], sizes + hint)
+                self.usable[image] = False
             elif policy == "stop" and not harmless[image]:
-                self.findings.add(Kind.SIZE_MISMATCH, self.frames.files[image], sizes)
-                self.frames.usable[image] = False
+                self.findings.add(Kind.SIZE_MISMATCH, self.files[image], sizes)
+                self.usable[image] = False
             else:
                 outcome = "its boxes are scaled to fit" if scaled[image] else "its boxes are kept as written"
-                self.findings.add(Kind.WRONG_RECORDED_SIZE, self.frames.files[image], f"{sizes}; {outcome}")
-        self.kept &= self.frames.usable[self.images]
+                self.findings.add(Kind.WRONG_RECORDED_SIZE, self.files[image], f"{sizes}; {outcome}")
+        self.kept &= self.usable[self.images]
 
     def _turn(self, turn: np.ndarray) -> None:
         if not turn.any():
             return
-        orientations, sizes = self.frames.orientations, self.frames.sizes
+        orientations, sizes = self.orientations, self.sizes
         rows = turn[self.images]
         self.boxes[rows] = _turned(self.boxes[rows], orientations[self.images[rows]], sizes[self.images[rows]])
         no_sign = (orientations < 5) | (sizes[:, 0] == sizes[:, 1]) | ~self.labels.sizes.any(axis=1)
-        uncertain = (orientations > 1) & no_sign & ~turn & self.frames.usable
+        uncertain = (orientations > 1) & no_sign & ~turn & self.usable
         for kind, marked in ((Kind.UNROTATED_LABELS, turn), (Kind.UNCERTAIN_ORIENTATION, uncertain)):
             for image in np.flatnonzero(marked):
-                self.findings.add(kind, self.frames.files[image], f"orientation {orientations[image]}")
+                self.findings.add(kind, self.files[image], f"orientation {orientations[image]}")
 
-    def finish(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        limits = self._limits(self.frames.sizes)
+    def finish(self, *, keep_duplicates: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rows of the labels that are kept, sorted by image, with their corners and areas."""
+        limits = _limits(self.sizes, self.images)
         sticks_out = _sticks_out(self.boxes, limits, _SLACK)
         np.clip(self.boxes, 0, limits, out=self.boxes)
         sides = self.boxes[:, 2:] - self.boxes[:, :2]
-        self.drop(Kind.OUTSIDE_BOX, sticks_out & (sides <= 0).any(axis=1))
-        self.drop(Kind.EMPTY_BOX, (sides <= 1 + 1e-6).any(axis=1))
+        self._drop(Kind.OUTSIDE_BOX, sticks_out & (sides <= 0).any(axis=1))
+        self._drop(Kind.EMPTY_BOX, (sides <= 1 + 1e-6).any(axis=1))
         self._report(Kind.CLIPPED_BOX, sticks_out, self._overflowing)
-        self._report(Kind.DUPLICATE_BOX, self._repeats(), self._written)
+        duplicates = self._duplicates()
+        self._report(Kind.DUPLICATE_BOX, duplicates, self._written)
+        if not keep_duplicates:
+            self.kept &= ~duplicates
         rows = np.flatnonzero(self.kept)
         rows = rows[np.argsort(self.images[rows], kind="stable")]
         areas = np.where(self.areas > 0, self.areas, sides.prod(axis=1))
         return rows, self.boxes[rows], areas[rows]
 
-    def _repeats(self) -> np.ndarray:
-        """Sorting by one mixed number brings equal rows together far sooner than sorting by six."""
+    def _duplicates(self) -> np.ndarray:
+        """(B,) the boxes that equal an earlier one."""
         rows = np.flatnonzero(self.kept)
-        weights = np.sqrt([2, 3, 5, 7]) * 1e-4
-        mixed = self.images + self.labels.labels * 1.1e-5 + sum(self.boxes[:, i] * weights[i] for i in range(4))
-        rows = rows[np.argsort(mixed[rows], kind="stable")]
-        tied = np.flatnonzero(np.diff(mixed[rows]) == 0)
-        one, other = rows[tied], rows[tied + 1]
-        same = (self.boxes[one] == self.boxes[other]).all(axis=1) & (self.images[one] == self.images[other])
-        repeats = np.zeros(len(self.kept), dtype=bool)
-        repeats[other[same & (self.labels.labels[one] == self.labels.labels[other])]] = True
-        return repeats
+        table = np.column_stack([self.images, self.labels.labels, self.labels.ignored, self.boxes])[rows]
+        # As bytes, which sort far sooner than rows of numbers. Adding 0 makes -0.0 the same as 0.0.
+        _, firsts = np.unique((table + 0).view(f"V{table.shape[1] * table.itemsize}"), return_index=True)
+        duplicates = self.kept.copy()
+        duplicates[rows[firsts]] = False
+        return duplicates
 
     def _numbers(self, rows: slice = slice(None)) -> np.ndarray:
         """The four numbers as the file has them."""
@@ -219,27 +201,22 @@ class _Cleaner:
         numbers = ", ".join(f"{number:.6g}" for number in self._numbers(slice(row, row + 1))[0])
         return f"{self.labels.classes[self.labels.labels[row]]} [{numbers}]"
 
+    def _not_normalised(self, row: int) -> str:
+        return f"{self._written(row)} is not normalised (0 to 1)"
+
     def _overflowing(self, row: int) -> str:
-        height, width = self.frames.sizes[self.images[row]]
+        height, width = self.sizes[self.images[row]]
         a, b, c, d = self._numbers(slice(row, row + 1))[0]
         as_corners = self.labels.box_format == "xywh" and 0 <= a < c <= width and 0 <= b < d <= height
         return f"{self._written(row)} in {width}×{height}" + (" (corners in place of a size?)" if as_corners else "")
 
-    def _limits(self, sizes: np.ndarray) -> np.ndarray:
-        """(B, 4) the width, height, width and height of each box's image; infinite where unknown."""
-        return np.where(sizes > 0, sizes, np.inf)[:, [1, 0, 1, 0]][self.images]
-
-    def _overflow(self, sizes: np.ndarray) -> np.ndarray:
-        return _overflows(self.boxes[self.kept], self.images[self.kept], sizes)
-
     def _any(self, marked: np.ndarray) -> np.ndarray:
         """(I,) whether an image has a marked box."""
-        return np.bincount(self.images[marked], minlength=len(self.frames.files)) > 0
+        return np.bincount(self.images[marked], minlength=len(self.files)) > 0
 
-    def _reject(self, kind: Kind, faulty: np.ndarray, describe: Callable[[int], str]) -> None:
-        self._report(kind, faulty, describe, counted=False)
-        self.frames.usable &= ~self._any(faulty)
-        self.kept &= self.frames.usable[self.images]
+    def _drop(self, kind: Kind, faulty: np.ndarray) -> None:
+        self._report(kind, faulty, self._written)
+        self.kept &= ~faulty
 
     def _report(self, kind: Kind, faulty: np.ndarray, describe: Callable[[int], str], *, counted: bool = True) -> None:
         """One finding for each image, with its first such box."""
@@ -248,7 +225,12 @@ class _Cleaner:
             *np.unique(self.images[rows], return_index=True, return_counts=True), strict=True
         ):
             detail = describe(int(rows[first])) + (f" and {count - 1:,} more" if count > 1 else "")
-            self.findings.add(kind, self.frames.files[image], detail, boxes=int(count) if counted else 0)
+            self.findings.add(kind, self.files[image], detail, boxes=int(count) if counted else 0)
+
+
+def _limits(sizes: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """(B, 4) the width, height, width and height of each box's image; infinite where unknown."""
+    return np.where(sizes > 0, sizes, np.inf)[:, [1, 0, 1, 0]][images]
 
 
 def _inverted(boxes: np.ndarray) -> np.ndarray:
@@ -291,8 +273,8 @@ def _are_swapped(recorded: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 def _overflows(boxes: np.ndarray, images: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """(I,) whether one of an image's boxes reaches past its size, if that is known."""
-    limits = np.where(sizes > 0, sizes, np.inf)[:, [1, 0, 1, 0]][images]
-    return np.bincount(images[(boxes > limits + _SIZE_SLACK).any(axis=1)], minlength=len(sizes)) > 0
+    overflows = (boxes > _limits(sizes, images) + _SIZE_SLACK).any(axis=1)
+    return np.bincount(images[overflows], minlength=len(sizes)) > 0
 
 
 def _turned(boxes: np.ndarray, orientations: np.ndarray, sizes: np.ndarray) -> np.ndarray:

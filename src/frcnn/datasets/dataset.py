@@ -1,7 +1,6 @@
 """From the `data` settings to checked catalogs: the one way in which every command opens a dataset."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,12 +13,11 @@ from frcnn import shell, terminal
 from frcnn.datasets import checks
 from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.classes import Classes, Declared
+from frcnn.datasets.demo import demo_root
 from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.findings import ERROR, Findings, Group, some
-from frcnn.datasets.formats.labels import Conventions
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes
-from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS, Layout
 from frcnn.datasets.reading import Reader
@@ -141,27 +139,18 @@ def _load(
         plan, derived = _plan(layout, wanted, trains or "train" in (wanted or ()))
     except UserError as error:
         raise UserError("\n".join(filter(None, [str(error), config.get("download")]))) from None
-    reader = Reader(
-        findings=findings,
-        inspector=Inspector(decode=decode),
-        need_images=need_images,
-        conventions=Conventions(
-            **{key: config[key] for key in Conventions._fields if config.get(key, "auto") != "auto"}
-        ),
-        peers=layout.peers,
-        size_mismatch=config.get("size_mismatch", "stop"),
-    )
-    splits = _read(plan, layout, reader, config)
+    reader = Reader(layout, config, need_images=need_images, decode=decode)
+    splits = _read(plan, reader)
     sources = [source for each in plan.values() for source in each]
     origins = {split: [source.location for source in each] for split, each in plan.items()}
     if need_images:
-        pixel_range = _pixel_range(config.get("pixel_range", "auto"), next(iter(splits.values())), reader)
+        pixel_range = _pixel_range(next(iter(splits.values())), reader)
         splits = {split: replace(catalog, pixel_range=pixel_range) for split, catalog in splits.items()}
         seen = {*reader.inspector.headers, *reader.inspector.faults}
         layout.mention_left_out(sources, seen, is_everything=wanted is None)
     if derived == "held out":
         layout.mention_unlabelled_val()
-        splits["train"], splits["val"] = _hold_out(splits["train"], config, reader)
+        splits["train"], splits["val"] = _hold_out(splits["train"], reader)
         origins["val"] = []
     elif derived == "subtracted":
         splits["train"] = splits["train"].select(np.flatnonzero(~np.isin(splits["train"].paths, splits["val"].paths)))
@@ -187,10 +176,10 @@ def _load(
     )
 
 
-def _hold_out(catalog: Catalog, config: dict[str, Any], reader: Reader) -> tuple[Catalog, Catalog]:
+def _hold_out(catalog: Catalog, reader: Reader) -> tuple[Catalog, Catalog]:
     if not len(catalog):
         return catalog, catalog
-    fraction, how = config.get("val_fraction", 0.2), config.get("holdout", "scenes")
+    fraction, how = reader.config.get("val_fraction", 0.2), reader.config.get("holdout", "scenes")
     if how == "scenes":
         held = held_scenes(catalog, fraction, find_scenes(catalog, reader.inspector))
     else:
@@ -203,8 +192,9 @@ def _hold_out(catalog: Catalog, config: dict[str, Any], reader: Reader) -> tuple
     return catalog.select(np.flatnonzero(~held)), catalog.select(np.flatnonzero(held))
 
 
-def _pixel_range(setting: str | Sequence[float], first: Catalog, reader: Reader) -> PixelRange | None:
+def _pixel_range(first: Catalog, reader: Reader) -> PixelRange | None:
     """One for all splits, from the first of them."""
+    setting = reader.config.get("pixel_range", "auto")
     if not isinstance(setting, str):
         return setting[0], setting[1]
     measured = reader.inspector.pixel_range(first.files()) if setting == "auto" else None
@@ -221,8 +211,6 @@ def _demo_root(config: dict[str, Any]) -> Path:
         raise UserError("data.images names images, but no labels.\nAdd data.root=FOLDER or data.train=FILE.")
     if config.get("class_order"):
         raise UserError("this checkpoint was imported without a dataset.\nAdd data.root=FOLDER.")
-    from frcnn.datasets.demo import demo_root
-
     return demo_root()
 
 
@@ -255,24 +243,22 @@ def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[d
     return plan, derived if "train" in plan else None
 
 
-def _read(plan: dict[str, list[Source]], layout: Layout, reader: Reader, config: dict[str, Any]) -> dict[str, Catalog]:
-    declared: dict[str, list[Declared]] = {split: [] for split in plan}
-    parts: dict[str, list[Catalog]] = {split: [] for split in plan}
-    skipped: Counter[str] = Counter()
-    for split, sources in plan.items():
-        for source in sources:
-            labels, _ = reader.first_reading(source)
-            declared[split].append(Declared.of(labels))
-            parts[split].append(reader.catalog(source))
-            skipped[split] += len(labels.names) - len(parts[split][-1])
-    if reader.findings.skipping and skipped.total():
-        counts = ", ".join(f"{count:,} in {split}" for split, count in skipped.items())
-        reader.findings.notice(f"Skipped {plural(skipped.total(), 'bad image')}: {counts}.")
+def _read(plan: dict[str, list[Source]], reader: Reader) -> dict[str, Catalog]:
+    layout, config = reader.layout, reader.config
+    parts = {split: [reader.catalog(source) for source in sources] for split, sources in plan.items()}
+    if reader.findings.skipping and (total := reader.bad_images.total()):
+        counts = (f"{sum(reader.bad_images[each] for each in sources):,} in {split}" for split, sources in plan.items())
+        reader.findings.notice(f"Skipped {plural(total, 'bad image')}: {', '.join(counts)}.")
+
+    def classes_of(sources: list[Source]) -> list[Declared]:
+        return [Declared.of(reader.first_reading(source)[0]) for source in sources]
+
+    declared = {split: classes_of(sources) for split, sources in plan.items()}
     # Most formats have no ids, so ours come from train and val, and must not depend on which splits are opened.
     if any(None in source.ids.values() for sources in declared.values() for source in sources):
         for split in {"train", "val"} - set(plan):
             with suppress(UserError):
-                declared[split] = [Declared.of(reader.first_reading(each)[0]) for each in layout.sources(split)]
+                declared[split] = classes_of(layout.sources(split))
     names = [name for sources in declared.values() for source in sources for name in source.ids]
     checks.check_encoding(layout.decoder, names, reader.findings)
     classes = Classes({split: each for split, each in declared.items() if each}, config.get("classes"), reader.findings)

@@ -41,7 +41,7 @@ class Kind(Enum):
     NORMALISED_BOX = WARNING, "Boxes that look normalised (0 to 1) where pixels belong", "They are dropped."
     OUTSIDE_BOX = WARNING, "Out-of-frame boxes with nothing inside the image", "They are dropped."
     CLIPPED_BOX = WARNING, "Out-of-frame boxes", "They are clipped to the image."
-    DUPLICATE_BOX = WARNING, "Duplicate boxes", "They are kept, and each copy counts as an object to find."
+    DUPLICATE_BOX = WARNING, "Duplicate boxes", "Each counts once, unless data.duplicate_boxes=keep."
     ROTATED_BOX = WARNING, "Rotated boxes", "The upright box around each is used."
     SHAPE_WITHOUT_AREA = WARNING, "Points, lines and other labels that have no box", "They are left out."
     UNUSED_IMAGE = WARNING, "Images that the labels leave unfinished", "They are left out."

@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +11,28 @@ import numpy as np
 
 from frcnn import shell
 from frcnn.datasets.catalog import Catalog, id_array
-from frcnn.datasets.cleaning import Frames, clean_boxes, orientation_evidence, settle_orientation
-from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.cleaning import BoxCleaner, orientation_evidence, settle_orientation
+from frcnn.datasets.findings import Kind, some
 from frcnn.datasets.formats.labels import DRAWN_UPRIGHT, Conventions, Evidence, Labels, Reading, Verdict
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.finder import NotFound
 from frcnn.datasets.layout.sources import Source
+from frcnn.datasets.layout.splits import SPLITS, Layout, dataset_key
+from frcnn.datasets.layout.unlabelled import folders_of, unmentioned_images
 from frcnn.errors import UserError
 
 _LONGEST_NAME = 1024  # every path is stored at the length of the longest
 
 
-@dataclass(kw_only=True)
 class Reader:
-    findings: Findings
-    inspector: Inspector
-    need_images: bool
-    conventions: Conventions
-    size_mismatch: str
-    # Those whose evidence settles a source's conventions. They must not depend on which splits are opened.
-    peers: Callable[[Source], list[Source]]
-    _first_readings: dict[Source, tuple[Labels, Reading]] = field(default_factory=dict)
+    def __init__(self, layout: Layout, config: dict[str, Any], *, need_images: bool, decode: bool) -> None:
+        self.layout, self.findings, self.config = layout, layout.findings, config
+        self.need_images, self.inspector = need_images, Inspector(decode=decode)
+        given = {key: config[key] for key in Conventions._fields if config.get(key, "auto") != "auto"}
+        self.conventions = Conventions(**given)
+        self.bad_images: Counter[Source] = Counter()  # that were left out
+        self._first_readings: dict[Source, tuple[Labels, Reading]] = {}
 
     def first_reading(self, source: Source) -> tuple[Labels, Reading]:
         """Before the dataset's conventions are settled, which change no class."""
@@ -45,37 +44,55 @@ class Reader:
         """Its `class_ids` are still empty: they are settled together with the other splits'."""
         labels = self._settled_labels(source)
         images = self._locate(source, labels)
+        if source.site.unlabelled == "background" and not source.items:
+            backgrounds = self._backgrounds(source)
+            labels, images = labels.with_backgrounds(backgrounds), [*images, *backgrounds]
+        label_files = [item.label for item in source.items] or [None] * len(images)
         paths = [
             image if isinstance(image, str) else name[-_LONGEST_NAME:] or label or ""
-            for image, name, label in zip(images, labels.names, _label_files(source, len(images)), strict=True)
+            for image, name, label in zip(images, labels.names, label_files, strict=True)
         ]
-        files = [label or path for label, path in zip(_label_files(source, len(images)), paths, strict=True)]
+        files = [label or path for label, path in zip(label_files, paths, strict=True)]
         headers = self._headers(images)
-        frames = Frames(headers, files, self._usable(source, labels, images, files))
-        rows, boxes, areas = clean_boxes(
-            labels,
-            frames,
-            self.findings,
-            origin=source.location,
-            size_mismatch=self.size_mismatch,
-            question_format=self.conventions.box_format is None and not labels.is_fixed,
-            drawn_on=self.conventions.boxes_drawn_on,
-            undecided_on=self._drawn_on(source, labels, headers),
-        )
+        self._report(source, labels, files)
+        usable = self._usable(source, labels, images, files)
+        cleaner = BoxCleaner(labels, headers, files, usable, self.findings, self.conventions.boxes_drawn_on)
+        with np.errstate(all="ignore"):
+            cleaner.check_units(source.location)
+            if self.conventions.box_format is None and not labels.is_fixed:
+                cleaner.check_format(source.location)
+            cleaner.to_pixels()
+            cleaner.reconcile_sizes(self.config.get("size_mismatch", "stop"), self._drawn_on(source, labels, headers))
+            rows, boxes, areas = cleaner.finish(keep_duplicates=self.config.get("duplicate_boxes") == "keep")
         catalog = Catalog(
             classes=tuple(labels.classes),
             class_ids=(),
             is_voc=source.format == "voc",
             image_ids=id_array(labels.image_ids),
             paths=np.array([os.fsencode(path) for path in paths], dtype=bytes),
-            sizes=frames.sizes,
+            sizes=cleaner.sizes,
             offsets=np.searchsorted(labels.box_images[rows], np.arange(len(paths) + 1)),
             boxes=boxes,
             labels=labels.labels[rows],
             areas=areas,
             ignored=labels.ignored[rows],
         )
-        return catalog if frames.usable.all() else catalog.select(np.flatnonzero(frames.usable))
+        self.bad_images[source] = int((~cleaner.usable).sum())
+        return catalog if cleaner.usable.all() else catalog.select(np.flatnonzero(cleaner.usable))
+
+    def _backgrounds(self, source: Source) -> list[str]:
+        """The images that a label file leaves out of its folders, and that no other one names."""
+        splits, mentioned = self.layout.sources_if_any(*SPLITS), {}
+        for each in dict.fromkeys([*splits, source, *self.layout.label_files(source.site)]):
+            labels, _ = self.first_reading(each)
+            unused = each.site.finder.locate(sorted(labels.unused_names), near=each.location.parent, role=None)
+            mentioned[each] = self._locate(each, labels), unused
+        folders = {each: folders_of(mentioned[each][0]) for each in (*splits, source)}
+        labelled = source.site.paired.union(*(images for both in mentioned.values() for images in both))
+        backgrounds = unmentioned_images(source, folders, labelled)
+        for path in backgrounds:
+            self.findings.add(Kind.NO_LABEL_FILE, path)
+        return backgrounds
 
     def _settled_labels(self, source: Source) -> Labels:
         labels, reading = self.first_reading(source)
@@ -106,11 +123,12 @@ class Reader:
         return str(verdict.value)
 
     def _pooled(self, source: Source, evidence: Callable[[Source], Evidence]) -> Evidence:
-        """That of the source's dataset, or else its own."""
+        """That of train and val of the source's dataset, whichever splits are opened; or else its own."""
         pooled = Evidence()
-        for peer in self.peers(source):
-            with suppress(UserError):  # whoever opens that split hears of it
-                pooled += evidence(peer)
+        for peer in self.layout.sources_if_any("train", "val"):
+            if dataset_key(peer) == dataset_key(source):
+                with suppress(UserError):  # whoever opens that split hears of it
+                    pooled += evidence(peer)
         return pooled if pooled.keys() - {DRAWN_UPRIGHT} else evidence(source)
 
     def _announce(self, verdict: Verdict) -> None:
@@ -135,8 +153,8 @@ class Reader:
             return [NotFound()] * len(labels.names)
         return site.finder.locate(labels.names, near=folder, role=source.role)
 
-    def _usable(self, source: Source, labels: Labels, images: list[str | NotFound], files: list[str]) -> np.ndarray:
-        """Which images can be used, with a finding for each of the others."""
+    def _report(self, source: Source, labels: Labels, files: list[str]) -> None:
+        """What finding and reading the source have noticed."""
         for file, name in source.stale:
             self.findings.add(Kind.STALE_LIST_ENTRY, name, f"listed in {file}")
         for label in source.unlisted:
@@ -150,6 +168,9 @@ class Reader:
             if len(ids) > 1:
                 detail = f"{labels.classes[index]} has the ids {some(list(map(str, ids)))}"
                 self.findings.add(Kind.MERGED_CLASSES, source.location, detail)
+
+    def _usable(self, source: Source, labels: Labels, images: list[str | NotFound], files: list[str]) -> np.ndarray:
+        """Which images can be used, with a finding for each of the others."""
         usable = np.ones(len(images), dtype=bool)
         within = "" if source.items else f"{source.location}, "
         for index, reason in labels.faults.items():
@@ -183,10 +204,6 @@ def _read(source: Source, conventions: Conventions) -> tuple[Labels, Reading]:
         conventions=conventions,
     )
     return FORMATS[source.format].read(reading), reading
-
-
-def _label_files(source: Source, count: int) -> list[str | None]:
-    return [item.label for item in source.items] or [None] * count
 
 
 def _with_recorded_names(source: Source, names: list[str]) -> list[str | NotFound]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 
 
@@ -55,6 +56,10 @@ def role_of(name: str) -> str | None:
     if roles == {"train", "val"}:
         return "trainval"
     return roles.pop() if len(roles) == 1 else None
+
+
+def innermost_role(folders: Sequence[str]) -> str | None:
+    return next(filter(None, map(role_of, reversed(folders))), None)
 
 
 def is_plain_split(name: str) -> bool:

@@ -30,6 +30,7 @@ ADDED_KEYS: Config = {
     "data.tile": None,
     "data.holdout": "images",
     "data.unlabelled": "beside",
+    "data.duplicate_boxes": "keep",
     "data.voc_origin": 1,
     "data.iscrowd": "crowd",
     "data.encoding": "cp1252",

@@ -89,7 +89,7 @@ def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
     named = set()
     for task in _tasks(file, reading):
         if task.regions is None:  # its image may show objects
-            yield LeftOut(f"{task.image} has no finished annotation", Kind.UNUSED_IMAGE)
+            yield LeftOut(f"{task.image} has no finished annotation", Kind.UNUSED_IMAGE, task.image)
             continue
         if task.annotations > 1 or task.image in named:
             reading.findings.add(Kind.SEVERAL_ANNOTATIONS, task.image, f"in {file}")

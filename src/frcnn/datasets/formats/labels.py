@@ -13,6 +13,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
@@ -84,6 +85,7 @@ class LeftOut(NamedTuple):
 
     what: str
     kind: Kind = Kind.NOT_AN_OBJECT
+    image: str = ""  # its name, if it is a whole image
 
 
 Parsed = Shape | LeftOut
@@ -116,6 +118,7 @@ class Labels:
         self.zero_is_placeholder = False  # whether its name shows that it is one
         self.image_ids: list[Id] = []
         self.names: list[str] = []  # each image as the labels name it
+        self.unused_names: set[str] = set()  # of the images that are unfinished or in another split
         self.faults: dict[int, str] = {}  # why an image's labels cannot be read
         self.rotated: Counter[int] = Counter()  # the number of an image's boxes that were not upright
         self._class_index: dict[str, int] = {}
@@ -144,6 +147,13 @@ class Labels:
         self.boxes, self.areas, self.ignored = rows[:, :4].copy(), rows[:, 6].copy(), rows[:, 7] != 0
         self.box_images, self.labels = rows[:, 4].astype(np.int64), rows[:, 5].astype(np.int64)
         return self
+
+    def with_backgrounds(self, paths: list[str]) -> "Labels":
+        """A copy that has these images too, under new ids."""
+        result, first = copy(self), 1 + max((each for each in self.image_ids if isinstance(each, int)), default=0)
+        result.names, result.image_ids = self.names + paths, [*self.image_ids, *range(first, first + len(paths))]
+        result.sizes = np.pad(self.sizes, ((0, len(paths)), (0, 0)))
+        return result
 
 
 Images = Callable[[Path, Reading], Iterable[LabelledImage | LeftOut]]  # what one file holds
@@ -202,9 +212,13 @@ def _by_name(reading: Reading, images: Images, labels: Labels, row_by_row: bool)
         for image in images(reading.file, reading):
             if isinstance(image, LeftOut):
                 reading.findings.add(image.kind, reading.file, image.what)
-            elif reading.part is not None and not image.part:
-                reading.findings.add(Kind.UNUSED_IMAGE, reading.file, f"{image.name} is in none of the file's splits")
-            elif reading.part in (None, image.part):
+                labels.unused_names.update(filter(None, [image.image]))
+            elif reading.part not in (None, image.part):
+                labels.unused_names.add(image.name)
+                if not image.part:
+                    detail = f"{image.name} is in none of the file's splits"
+                    reading.findings.add(Kind.UNUSED_IMAGE, reading.file, detail)
+            else:
                 if image.name not in indices:
                     indices[image.name] = labels.add_image(image.name, image.size)
                 elif not row_by_row:

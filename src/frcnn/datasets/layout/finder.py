@@ -10,7 +10,14 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from frcnn.datasets.layout.tree import is_camera_name, is_image_name, stem_of
-from frcnn.datasets.vocabulary import fold, is_image_folder, is_label_folder, is_plain_split, role_of, roles_clash
+from frcnn.datasets.vocabulary import (
+    fold,
+    innermost_role,
+    is_image_folder,
+    is_label_folder,
+    is_plain_split,
+    roles_clash,
+)
 
 
 class NotFound(NamedTuple):
@@ -24,7 +31,7 @@ class _Folder:
         self.prefix = str(path).rstrip(os.sep) + os.sep
         self.parts = [fold(part) for part in path.parts]
         inside = path.relative_to(root if path.is_relative_to(root) else path.parent).parts
-        self.role = next((role_of(part) for part in reversed(inside) if role_of(part)), None)
+        self.role = innermost_role(inside)
         self.is_split = any(map(is_plain_split, inside))
         self.telling = _telling(self.parts)
         self.named_for_images = any(map(is_image_folder, inside))

@@ -17,7 +17,7 @@ from frcnn.datasets.formats.names import (
 )
 from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, first_line, peek
 from frcnn.datasets.layout.finder import Finder
-from frcnn.datasets.layout.sources import Item, Site, Source, images_in, placed
+from frcnn.datasets.layout.sources import Item, Site, Source, placed
 from frcnn.datasets.layout.tree import stem_of
 from frcnn.datasets.vocabulary import fold, is_plain_split, is_structural, role_of
 from frcnn.terminal import plural
@@ -177,7 +177,7 @@ class _Pool:
         if any(item.label for item in items) or self.site.unlabelled == "beside":
             return items
         below = [each for each in self.site.finder.files if each.is_relative_to(folder)]
-        return [Item(None, path) for path in images_in(self.site, below) if path not in self.site.paired]
+        return [Item(None, path) for path in self.site.images_in(below) if path not in self.site.paired]
 
     def _is_per_class(self, declared: Declaration) -> bool:
         if "_" not in declared.name or declared.targets != (declared.location,):

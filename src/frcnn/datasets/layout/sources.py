@@ -1,10 +1,9 @@
 """From a folder to the sources of labels in it, each with its format, its images and its split."""
 
-import math
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,16 +17,14 @@ from frcnn.datasets.layout.finder import Finder, NotFound
 from frcnn.datasets.layout.tree import ARCHIVES, Tree, is_camera_name, stem_of, walk
 from frcnn.datasets.vocabulary import (
     fold,
-    is_background_folder,
+    innermost_role,
     is_label_folder,
     is_plain_split,
     is_structural,
-    is_unlabelled_folder,
     role_of,
     without_split,
 )
 
-_FEW = 0.2  # of the images; where more have no label file, the labelling is probably unfinished
 _SAMPLE = 200  # files of a folder that are looked into to tell its format
 _TELLING_NAME = re.compile(r"instances|coco|annotation|label|^result\.", re.I)
 _UNREAD = {'"asset"': "VoTT's own JSON", '"vid"': "a project of VIA 3"}
@@ -96,6 +93,15 @@ class Site:
             return Finder(self.tree.images, self.root)
         around = self._walk_from(min(dataset_folder(self.anchor), self.anchor.parent))
         return Finder(around.images, around.root)
+
+    def images_in(self, folders: Iterable[Path]) -> list[str]:
+        """Without a camera's originals, which usually lie beside their JPEG copies."""
+        names = ((folder, name) for folder in folders for name in self.finder.files.get(folder, ()))
+        return [f"{folder}{os.sep}{name}" for folder, name in names if not is_camera_name(name)]
+
+    def steps_up(self, path: Path) -> list[Path]:
+        """The path and the folders above it that lie below the root, innermost first."""
+        return [each for each in (path, *path.parents) if each != self.root and each.is_relative_to(self.root)]
 
     def covers(self, folder: Path) -> bool:
         return folder.is_relative_to(self.root) and not any(map(folder.is_relative_to, self.tree.passed_over))
@@ -181,6 +187,10 @@ class Survey:
         """Of the images that have a file of their name in no known format."""
         return {stem_of(name) for _, names in self._unknown_folders for name in names}
 
+    def stems_in_other_formats(self, format_name: str) -> set[str]:
+        others = (folders for kind, folders in self.folders.items() if kind != format_name)
+        return {stem_of(name) for folders in others for names in folders.values() for name in names}
+
     def explain_absence(self) -> str:
         """Why a folder without labels may have seemed to hold some. Raises the fault of a damaged file."""
         paired = [folder / names[0] for folder, names in self._unknown_folders]
@@ -217,7 +227,7 @@ def find_sources(site: Site, survey: Survey, *, exports: bool) -> list[Source]:
         sources += [source for file in files for source in file_sources(site, kind, file)]
         sources += _folder_sources(site, kind, survey.folders.get(kind, {}))
     shared = Path(os.path.commonpath([source.location for source in sources])) if sources else site.root
-    return _with_backgrounds([placed(source, shared) for source in sources], survey.unread_stems())
+    return [placed(source, shared) for source in sources]
 
 
 def file_sources(site: Site, format_name: str, file: Path) -> list[Source]:
@@ -234,17 +244,16 @@ def placed(source: Source, shared: Path) -> Source:
     Within `shared`, the path that all sources have in common, only a plain name is a split: `test-project` is not.
     """
     root, location = source.site.root, source.location
-    steps = [each for each in (location, *location.parents) if each != root and each.is_relative_to(root)]
     named = [
         step
-        for step in steps
+        for step in source.site.steps_up(location)
         if role_of(step.name)
         and (is_plain_split(step.name) or not shared.is_relative_to(step))
         and not _is_devkit(step)
     ]
     role = role_of(named[0].name) if named else None
     home = [step for step in named if role_of(step.name) == role][-1].parent if named else location
-    if not named and (location.is_file() or not (location == root or _beside_images(source))):
+    if not named and (location.is_file() or not (location == root or source.site.tree.has_images_below(location))):
         home = location.parent
     while home != root and home.is_relative_to(root) and is_structural(home.name):
         home = home.parent
@@ -258,20 +267,14 @@ def _is_devkit(folder: Path) -> bool:
     return fold(folder.name).startswith(("voctrainval", "voctest"))
 
 
-def _beside_images(source: Source) -> bool:
-    return source.site.tree.has_images_below(source.location)
-
-
 def _folder_sources(site: Site, format_name: str, files: dict[Path, list[str]]) -> Iterator[Source]:
     groups: dict[Path, list[tuple[Path, str]]] = defaultdict(list)
     for folder, names in files.items():
         groups[_top_of(folder, site, FORMATS[format_name].project_file)] += [(folder, name) for name in names]
     for top, members in groups.items():
         below = {folder: folder.relative_to(top).as_posix() for folder in {folder for folder, _ in members}}
-        inside = top.relative_to(site.root).parts
-        role = next((role_of(part) for part in reversed(inside) if role_of(part)), None)
         references = [f"{below[folder]}/{stem_of(name)}" for folder, name in members]
-        images = site.finder.locate(references, near=top, role=role)
+        images = site.finder.locate(references, near=top, role=innermost_role(top.relative_to(site.root).parts))
         site.paired.update(images)
         items = (Item(f"{folder}{os.sep}{name}", image) for (folder, name), image in zip(members, images, strict=True))
         yield Source(site=site, format=format_name, location=top, home=top, items=tuple(items))
@@ -279,7 +282,7 @@ def _folder_sources(site: Site, format_name: str, files: dict[Path, list[str]]) 
 
 def _top_of(folder: Path, site: Site, project_file: str | None) -> Path:
     """The folder whose sub-folders only sort one split's labels."""
-    steps = [each for each in (folder, *folder.parents) if each != site.root and each.is_relative_to(site.root)]
+    steps = site.steps_up(folder)
     for depth, above in enumerate(folder.parents if project_file else (), 1):
         if project_file in site.tree.others.get(above, ()) and not any(map(role_of, folder.parts[-depth:])):
             return above
@@ -287,75 +290,3 @@ def _top_of(folder: Path, site: Site, project_file: str | None) -> Path:
         if is_label_folder(step.name) or is_plain_split(step.name) or (step == folder and role_of(step.name)):
             return step
     return next((step for step in reversed(steps) if not site.tree.has_images_below(step)), folder)
-
-
-def _with_backgrounds(sources: list[Source], unread: set[str]) -> list[Source]:
-    """Adds the images without a label file that `data.unlabelled` takes as showing no object."""
-    result = {source: source for source in sources}
-    for format_name in dict.fromkeys(source.format for source in sources if source.items):
-        folders = {each: _image_folders(each) for each in sources if each.format == format_name and each.items}
-        site = next(iter(folders)).site
-        users = Counter(folder for each in folders.values() for folder in each)
-        owners = _background_owners(site, folders, unread)
-        for source, own in folders.items():
-            paths = images_in(site, [folder for folder in own if users[folder] == 1])
-            labelled = {stem_of(path) for path in paths if path in site.paired}
-            beside = [path for path in paths if stem_of(path) not in labelled]
-            apart = owners.get(source, [])
-            if site.unlabelled == "background":
-                taken = beside + images_in(site, apart)
-            elif site.unlabelled == "auto":
-                are_few = format_name == "yolo" and len(beside) <= math.ceil(_FEW * (len(beside) + len(source.items)))
-                taken = beside * are_few + images_in(site, _backgrounds(apart, source, own))
-            else:
-                taken = beside * (site.unlabelled == "beside" and format_name == "yolo")
-            site.skipped.update({*beside, *images_in(site, apart)}.difference(taken))
-            result[source] = replace(source, items=source.items + tuple(Item(None, path) for path in taken))
-    return list(result.values())
-
-
-def _background_owners(site: Site, folders: dict[Source, list[Path]], unread: set[str]) -> dict[Source, list[Path]]:
-    """The folders without any labelled image that lie among a source's images, or that are named as backgrounds."""
-    owners: dict[Source, list[Path]] = defaultdict(list)
-    tops, homes = defaultdict(set), defaultdict(set)
-    for source, own in folders.items():
-        homes[source.home, "train" if source.role in (None, "trainval") else source.role].add(source)
-        for folder in own:
-            steps = [each for each in (folder, *folder.parents) if each != site.root and each.is_relative_to(site.root)]
-            top = next((each for each in steps if is_structural(each.name) or role_of(each.name)), folder)
-            tops[top].update([source] * (top != site.root))
-    for folder, names in site.finder.files.items():
-        if any(f"{folder}{os.sep}{name}" in site.paired or stem_of(name) in unread for name in names):
-            continue
-        for above in folder.parents:
-            parts = folder.relative_to(above).parts
-            role = next(filter(None, map(role_of, parts)), None)
-            found = [source for source in tops.get(above, ()) if role in (None, source.role)]
-            if not found and any(map(is_background_folder, parts)):
-                found = list(homes.get((above, role or "train"), ()))
-            if found:
-                owners[found[0]] += [folder] * (len(found) == 1)
-                break
-    return owners
-
-
-def _backgrounds(folders: list[Path], source: Source, labelled: list[Path]) -> list[Path]:
-    """In YOLO data, a folder of its own is enough, unless its name says that it is waiting for labels."""
-    batches = {re.sub(r"\d+", "0", str(each)) for each in labelled}  # such as batch2 beside a labelled batch1
-
-    def is_background(folder: Path) -> bool:
-        parts = folder.relative_to(source.home).parts if folder.is_relative_to(source.home) else (folder.name,)
-        is_waiting = re.sub(r"\d+", "0", str(folder)) in batches or any(map(is_unlabelled_folder, parts))
-        return any(map(is_background_folder, parts)) or (source.format == "yolo" and not is_waiting)
-
-    return list(filter(is_background, folders))
-
-
-def images_in(site: Site, folders: list[Path]) -> list[str]:
-    listing = site.finder.files
-    return [f"{each}{os.sep}{name}" for each in folders for name in listing.get(each, ()) if not is_camera_name(name)]
-
-
-def _image_folders(source: Source) -> list[Path]:
-    paths = (item.image for item in source.items if isinstance(item.image, str))
-    return [Path(folder) for folder in sorted({path.rpartition(os.sep)[0] for path in paths})]

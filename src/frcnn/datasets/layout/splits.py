@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from frcnn import shell
-from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.findings import Findings, some
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, format_of
 from frcnn.datasets.formats.text import Decoder
 from frcnn.datasets.layout.lists import apply_lists, from_list, items_in
 from frcnn.datasets.layout.sources import Item, Site, Source, Survey, file_sources, find_sources, placed
 from frcnn.datasets.layout.tree import ARCHIVES, absolute
+from frcnn.datasets.layout.unlabelled import folders_of, report_unused, with_backgrounds
 from frcnn.datasets.vocabulary import fold, is_plain_split, role_of, roles_clash
 from frcnn.errors import UserError
-from frcnn.terminal import plural
 
 SPLITS = ("train", "val", "test")
 _OTHER_TITLES = ", ".join(each.title for name, each in FORMATS.items() if name not in EXPORTS)
@@ -58,13 +59,17 @@ class Layout:
             self._chosen[split] = _without_repeats(named) or self._from_layout(split)
         return self._chosen[split]
 
-    def peers(self, source: Source) -> list[Source]:
-        """The sources of train and val that come from the same export as this one."""
+    def sources_if_any(self, *splits: str) -> list[Source]:
+        """Of those splits that can be found. Whoever opens another hears of its fault."""
         found = []
-        for split in ("train", "val"):
+        for split in splits:
             with suppress(UserError):
-                found += [each for each in self.sources(split) if dataset_key(each) == dataset_key(source)]
+                found += self.sources(split)
         return list(dict.fromkeys(found))
+
+    def label_files(self, site: Site) -> list[Source]:
+        """Every file that holds many images, whether or not a split uses it."""
+        return [each for exports in (True, False) for each in self._of_kind(site, exports=exports) if not each.items]
 
     def available(self) -> str:
         names = [_qualified(source, self._listed) for source in self._listed]
@@ -74,9 +79,7 @@ class Layout:
         """Before validation is held out, say why a folder that looks like it is not used."""
         if self.site is not None and not self.given["train"] and all(each.role != "val" for each in self._listed):
             for folder in self.site.tree.images:
-                if any(
-                    role_of(part) == "val" and is_plain_split(part) for part in folder.relative_to(self.site.root).parts
-                ):
+                if "val" in map(role_of, filter(is_plain_split, folder.relative_to(self.site.root).parts)):
                     self.findings.notice(f"{folder} holds images, but no labels were found that make them a split.")
                     return
 
@@ -84,25 +87,17 @@ class Layout:
         """Name the images that no split has. `seen` are those of the sources that were `read`."""
         self._mention_sources([each for each in self._nested if not _is_among(each, read)])
         listed = self._listed if self.site in self._surveys else []
-        known = seen.union(str(item.image) for source in listed for item in source.items)
-        folders = {Path(folder) for folder in {path.rpartition(os.sep)[0] for path in seen}}
+        found = (item for each in self._found.values() for source in each for item in source.items if item.label)
+        known = seen.union(str(item.image) for item in chain(found, *(source.items for source in listed)))
+        folders = set(folders_of(seen))
         # A label file that was not read, such as the test split's, may name any image but those in a split's folder.
         is_complete = bool(listed) and all(each.items or _is_among(each, read) for each in listed)
         if not (is_everything or any(each.items for each in read)):
             folders = {folder for folder in folders if any(map(is_plain_split, folder.parts[-2:]))}
-        is_listed = any(each.items and each.location.suffix == ".txt" for each in read)
+        has_lists = any(each.items and each.location.suffix == ".txt" for each in read)
         for site in dict.fromkeys(source.site for source in read):
-            for folder, names in site.finder.files.items():
-                if folder not in folders and not (is_complete and site is self.site):
-                    continue
-                paths = (f"{folder}{os.sep}{name}" for name in names)
-                unused = [path for path in paths if path not in known and path not in site.paired]
-                if len(unused) == len(names) and "test" in map(role_of, filter(is_plain_split, folder.parts[-2:])):
-                    self.findings.notice(f"Not used: the {plural(len(names), 'image')} of {folder}, without labels.")
-                    continue
-                for path in unused:
-                    is_skipped = path in site.skipped and (site.unlabelled == "skip" or not is_listed)
-                    self.findings.add(Kind.SKIPPED_IMAGE if is_skipped else Kind.UNLABELLED_IMAGE, path)
+            judged = [each for each in site.finder.files if each in folders or (is_complete and site is self.site)]
+            report_unused(site, judged, known, has_lists=has_lists)
 
     def _from_layout(self, split: str) -> list[Source]:
         if self.site is None:
@@ -165,6 +160,7 @@ class Layout:
         if (site, exports) not in self._found:
             is_wanted = self.format is None or (self.format in EXPORTS) == exports
             found = find_sources(site, self._surveys[site], exports=exports) if is_wanted else []
+            found = with_backgrounds(found, self._surveys[site])
             self._found[site, exports] = [each for each in found if self.format in (None, each.format)]
         return self._found[site, exports]
 
