@@ -10,7 +10,8 @@ from PIL import Image
 
 from frcnn.datasets import inspection
 from frcnn.datasets.findings import Kind
-from frcnn.datasets.images import ImageError, read_header, read_image, read_pil_image, to_rgb_tensor
+from frcnn.datasets.headers import read_header
+from frcnn.datasets.images import ImageError, read_image, read_pil_image, to_rgb_tensor
 from frcnn.errors import UserError
 from tests.datasets import exports as x
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from frcnn import shell
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.findings import Findings, Kind, abridged
 from frcnn.datasets.formats.text import Decoder
 from frcnn.datasets.holdout import Leak, measure_leak
 from frcnn.datasets.inspection import Inspector
-from frcnn.datasets.vocabulary import fold
+from frcnn.datasets.vocabulary import caseless
 from frcnn.terminal import plural
 
 RARE = 10  # a class with fewer training objects is rare
@@ -38,7 +38,7 @@ def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: 
             findings.add(Kind.LEAK, paths[index], f"in {owners[index]}; {relation} {paths[first]} in {owners[first]}")
 
 
-def check_borrowed(splits: Mapping[str, Catalog], findings: Findings) -> None:
+def check_borrowed_images(splits: Mapping[str, Catalog], findings: Findings) -> None:
     """A split whose own images are missing may find namesakes among another's; the labels then give it away."""
     for (name, one), (other_name, other) in permutations(splits.items(), 2):
         places = {path: index for index, path in enumerate(other.paths.tolist())} if len(one) <= len(other) else {}
@@ -82,7 +82,7 @@ def check_encoding(decoder: Decoder, classes: list[str], findings: Findings) -> 
     has_lost_images = any(finding.kind is Kind.MISSING_IMAGE for finding in findings.items)
     if garbled or (decoder.guessed_from and (names or has_lost_images)):
         how = "guessed to be" if decoder.guessed_from else "read as"
-        detail = f"{how} data.encoding={decoder.encoding}" + (f", which gives {some(names, 20)}" if names else "")
+        detail = f"{how} data.encoding={decoder.encoding}" + (f", which gives {abridged(names, 20)}" if names else "")
         findings.add(Kind.GUESSED_ENCODING, decoder.guessed_from or "", detail)
 
 
@@ -90,7 +90,7 @@ def check_classes(splits: Mapping[str, Catalog], findings: Findings) -> None:
     classes = next(iter(splits.values())).classes
     spellings = defaultdict(list)
     for name in classes:
-        spellings[fold(name)].append(name)
+        spellings[caseless(name)].append(name)
     for first, *others in (names for names in spellings.values() if len(names) > 1):
         merge = shell.join(shell.override("data.classes", dict.fromkeys(others, first)))
         detail = f"{' and '.join([first, *others])} stay separate classes; to merge them, add {merge}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.findings import Findings, some
+from frcnn.datasets.findings import Findings, abridged
 from frcnn.datasets.formats.labels import Id, Labels
 from frcnn.errors import UserError
 from frcnn.terminal import plural
@@ -17,7 +17,7 @@ from frcnn.terminal import plural
 _FORMS = "Select with data.classes=[cat,dog]; rename or merge with data.classes={kitten:cat,puppy:dog}."
 
 
-class Declared(NamedTuple):
+class SourceClasses(NamedTuple):
     """The classes of one source."""
 
     ids: dict[str, Id | None]
@@ -26,34 +26,34 @@ class Declared(NamedTuple):
     zero_is_placeholder: bool
 
     @classmethod
-    def of(cls, labels: Labels) -> "Declared":
+    def of(cls, labels: Labels) -> "SourceClasses":
         ids = dict(zip(labels.classes, labels.class_ids, strict=True))
         boxes = +Counter(dict(zip(labels.classes, np.bincount(labels.labels).tolist(), strict=False)))
         return cls(ids, boxes, labels.category_zero, labels.zero_is_placeholder)
 
 
 class Classes:
-    def __init__(self, declared: Mapping[str, Sequence[Declared]], setting: object, findings: Findings) -> None:
+    def __init__(self, declared: Mapping[str, Sequence[SourceClasses]], setting: object, findings: Findings) -> None:
         """`declared` has the sources of each split, training's first."""
-        self._sources = [source for sources in declared.values() for source in sources]
+        sources = [source for each in declared.values() for source in each]
         self._ids = _all_ids(declared)
-        used = sum((source.boxes for source in self._sources), Counter[str]())
+        used = sum((source.boxes for source in sources), Counter[str]())
         # Without the training labels, being unused says little: a small split lacks many a real class.
-        zeros = {each.category_zero for each in self._sources if each.zero_is_placeholder or "train" in declared}
+        zeros = {each.category_zero for each in sources if each.zero_is_placeholder or "train" in declared}
         for name in [name for name in self._ids if name in zeros and name not in used]:
             findings.notice(f"Category 0 ({name}) is a placeholder without boxes, so it is no class.")
             del self._ids[name]
         self._renamed = _renaming(setting, list(self._ids), strict="train" in declared)
         self.names = tuple(dict.fromkeys(self._renamed.values()))
         if dropped := [f"{name} ({plural(boxes, 'box')})" for name, boxes in used.items() if name not in self._renamed]:
-            findings.notice(f"data.classes leaves out {some(dropped)}.")
+            findings.notice(f"data.classes leaves out {abridged(dropped)}.")
 
     def follow(self, order: Sequence[str]) -> None:
         """Take an imported model's classes, if they include these: its rows cannot move to suit the data."""
         if order and set(self.names) <= set(order):
             self.names = tuple(order)
 
-    def apply(self, catalog: Catalog, sources: Sequence[Declared]) -> Catalog:
+    def apply(self, catalog: Catalog, sources: Sequence[SourceClasses]) -> Catalog:
         """The catalog with the common classes, under the ids that its split's `sources` give them."""
         index = {name: position for position, name in enumerate(self.names)}
         lookup = np.array(
@@ -62,7 +62,7 @@ class Classes:
         result = replace(catalog, classes=self.names, class_ids=self._ids_in(sources), labels=lookup[catalog.labels])
         return result if (result.labels >= 0).all() else result.keep_boxes(result.labels >= 0)
 
-    def _ids_in(self, sources: Sequence[Declared]) -> tuple[Id, ...]:
+    def _ids_in(self, sources: Sequence[SourceClasses]) -> tuple[Id, ...]:
         ids: dict[str, Id] = {}
         taken: set[Id] = set()
         own = [(name, each) for source in sources for name, each in source.ids.items()]
@@ -77,7 +77,7 @@ class Classes:
         return tuple(ids[name] if name in ids else next(fresh) for name in self.names)
 
 
-def _all_ids(declared: Mapping[str, Sequence[Declared]]) -> dict[str, Id]:
+def _all_ids(declared: Mapping[str, Sequence[SourceClasses]]) -> dict[str, Id]:
     """In the order of their ids. Classes without one are sorted by name and numbered from 1, the test split's last."""
     ids: dict[str, Id] = {}
     for splits in (("train", "val"), ("test",)):
@@ -112,7 +112,9 @@ def _renaming(setting: object, names: list[str], *, strict: bool) -> dict[str, s
     changes = {str(old): None if new is None else str(new) for old, new in pairs}
     unknown = [name for name in changes if name not in names]
     if unknown and (strict or len(unknown) == len(changes)):
-        raise UserError(f"data.classes: the data has no class {some(unknown)}. It has: {some(names, 100)}.\n{_FORMS}")
+        raise UserError(
+            f"data.classes: the data has no class {abridged(unknown)}. It has: {abridged(names, 100)}.\n{_FORMS}"
+        )
     if isinstance(setting, Mapping):
         changes = {name: changes.get(name, name) for name in names}
     kept = {old: new for old, new in changes.items() if new is not None}

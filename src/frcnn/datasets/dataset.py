@@ -12,10 +12,10 @@ import numpy as np
 from frcnn import shell, terminal
 from frcnn.datasets import checks
 from frcnn.datasets.catalog import Catalog, join
-from frcnn.datasets.classes import Classes, Declared
+from frcnn.datasets.classes import Classes, SourceClasses
 from frcnn.datasets.demo import demo_root
 from frcnn.datasets.depth import PixelRange
-from frcnn.datasets.findings import ERROR, Findings, Group, some
+from frcnn.datasets.findings import ERROR, Findings, Group, abridged
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes
 from frcnn.datasets.layout.sources import Source
@@ -68,7 +68,7 @@ class Dataset:
             [
                 f"Data: {self.format}" + (f" in {self.root}" if self.root else ""),
                 *(f"{line}  {origin}" for line, origin in zip(lines, origins, strict=True)),
-                f"{plural(len(self.classes), 'class')}: {some(list(self.classes), 20)}",
+                f"{plural(len(self.classes), 'class')}: {abridged(list(self.classes), 20)}",
                 *map(self.short, self.findings.notices),
             ]
         )
@@ -78,7 +78,7 @@ class Dataset:
         return f"{split}, {plural(len(self.splits[split]), 'image')}: {self.format}{place} ({self.origin(split)})"
 
     def origin(self, split: str) -> str:
-        return some([self.short(str(path)) for path in self.origins[split]], 3) or "held out of train"
+        return abridged([self.short(str(path)) for path in self.origins[split]], 3) or "held out of train"
 
     def explain(self, group: Group, limit: int) -> str:
         """The findings of one kind, with up to `limit` files."""
@@ -87,7 +87,7 @@ class Dataset:
             self.short(": ".join(filter(None, (each.file, each.detail)))) for each in group.findings[: limit * 3]
         ]
         if all(not each.file and len(each.detail) < 50 for each in group.findings):
-            lines.append(some(entries + [""] * (len(group.findings) - len(entries)), limit * 3))
+            lines.append(abridged(entries + [""] * (len(group.findings) - len(entries)), limit * 3))
         else:
             lines += entries[:limit] + [f"and {len(group.findings) - limit:,} more"] * (len(group.findings) > limit)
         return "\n  ".join(line.replace("\n", "\\n") for line in lines)
@@ -159,7 +159,7 @@ def _load(
     leaks = {}
     if need_images:
         checks.check_copies(splits, reader.inspector, findings)
-        checks.check_borrowed(splits, findings)
+        checks.check_borrowed_images(splits, findings)
         checks.check_pages(splits, reader.inspector, findings)
         most = None if wanted is None else _COMPARED
         leaks = checks.check_scenes(splits, reader.inspector, findings, most=most, is_held_out=derived == "held out")
@@ -250,8 +250,8 @@ def _read(plan: dict[str, list[Source]], reader: Reader) -> dict[str, Catalog]:
         counts = (f"{sum(reader.bad_images[each] for each in sources):,} in {split}" for split, sources in plan.items())
         reader.findings.notice(f"Skipped {plural(total, 'bad image')}: {', '.join(counts)}.")
 
-    def classes_of(sources: list[Source]) -> list[Declared]:
-        return [Declared.of(reader.first_reading(source)[0]) for source in sources]
+    def classes_of(sources: list[Source]) -> list[SourceClasses]:
+        return [SourceClasses.of(reader.first_reading(source)[0]) for source in sources]
 
     declared = {split: classes_of(sources) for split, sources in plan.items()}
     # Most formats have no ids, so ours come from train and val, and must not depend on which splits are opened.

@@ -141,6 +141,6 @@ class Findings:
             yield Group(level, f"{kind.headline}: {count}", remedy, found)
 
 
-def some(names: list[str], limit: int = 8) -> str:
+def abridged(names: list[str], limit: int = 8) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more

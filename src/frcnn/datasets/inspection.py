@@ -18,7 +18,8 @@ import numpy as np
 from PIL import Image
 
 from frcnn.datasets.depth import PixelRange, common_range, used_range
-from frcnn.datasets.images import PEEK, Header, ImageError, opened, read_header, read_header_if_small, read_pil_image
+from frcnn.datasets.headers import PEEK, Header, read_header, read_header_if_small
+from frcnn.datasets.images import ImageError, opened, read_pil_image
 from frcnn.errors import RunError, UserError
 from frcnn.files import replacing, user_cache
 from frcnn.terminal import Bar

@@ -12,7 +12,7 @@ import numpy as np
 from frcnn import shell
 from frcnn.datasets.catalog import Catalog, id_array
 from frcnn.datasets.cleaning import BoxCleaner, orientation_evidence, settle_orientation
-from frcnn.datasets.findings import Kind, some
+from frcnn.datasets.findings import Kind, abridged
 from frcnn.datasets.formats.labels import DRAWN_UPRIGHT, Conventions, Evidence, Labels, Reading, Verdict
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.inspection import Inspector
@@ -59,7 +59,7 @@ class Reader:
         cleaner = BoxCleaner(labels, headers, files, usable, self.findings, self.conventions.boxes_drawn_on)
         with np.errstate(all="ignore"):
             cleaner.check_units(source.location)
-            if self.conventions.box_format is None and not labels.is_fixed:
+            if self.conventions.box_format is None and not labels.has_fixed_order:
                 cleaner.check_format(source.location)
             cleaner.to_pixels()
             cleaner.reconcile_sizes(self.config.get("size_mismatch", "stop"), self._drawn_on(source, labels, headers))
@@ -149,7 +149,7 @@ class Reader:
         site, folder = source.site, source.location.parent
         if source.items:
             return _with_recorded_names(source, labels.names)
-        if not self.need_images and site.is_incidental:
+        if not self.need_images and site.may_lack_images:
             return [NotFound()] * len(labels.names)
         return site.finder.locate(labels.names, near=folder, role=source.role)
 
@@ -166,7 +166,7 @@ class Reader:
             self.findings.add(Kind.ROTATED_BOX, files[index], boxes=count)
         for index, ids in labels.used_ids.items():
             if len(ids) > 1:
-                detail = f"{labels.classes[index]} has the ids {some(list(map(str, ids)))}"
+                detail = f"{labels.classes[index]} has the ids {abridged(list(map(str, ids)))}"
                 self.findings.add(Kind.MERGED_CLASSES, source.location, detail)
 
     def _usable(self, source: Source, labels: Labels, images: list[str | NotFound], files: list[str]) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from frcnn.datasets.vocabulary import fold, is_structural
+from frcnn.datasets.vocabulary import caseless, is_dataset_part
 
 _SIDE = 8  # of the thumbnails that are compared
 _UNIT = 2000  # the length of an image's vector; the products of two stay exact in float32
@@ -155,8 +155,8 @@ def _leaves(vectors: np.ndarray, indices: np.ndarray, random: np.random.RandomSt
 def _words(name: str) -> list[str]:
     """`images/train/Clip3_frame12` gives clip3, frame and 12, with numbers padded so that they sort by value."""
     *folders, stem = name.split("/")
-    stem = re.sub(r"(?<=\D)(?=\d+$)", " ", _ROBOFLOW_SUFFIX.sub("", fold(stem)))
-    words = re.findall(r"[^\W_]+", " ".join([*(fold(each) for each in folders if not is_structural(each)), stem]))
+    stem = re.sub(r"(?<=\D)(?=\d+$)", " ", _ROBOFLOW_SUFFIX.sub("", caseless(stem)))
+    words = re.findall(r"[^\W_]+", " ".join([*(caseless(each) for each in folders if not is_dataset_part(each)), stem]))
     return [word.zfill(20) if word.isdigit() else word for word in words]
 
 
@@ -179,7 +179,7 @@ def _neighbours(names: Sequence[str], words: list[list[str]], pixels: np.ndarray
         starts[row] = numbers.setdefault(tuple(words[one][:shared]), len(numbers))
         heights[row] = max(len(words[one]), len(words[other])) - shared
         if heights[row] == 0:
-            are_named[row] = all(_ROBOFLOW_SUFFIX.search(fold(names[each])) for each in (one, other))
+            are_named[row] = all(_ROBOFLOW_SUFFIX.search(caseless(names[each])) for each in (one, other))
         elif heights[row] == 1:
             are_named[row] = bool(_VIDEO_WORD.search(" ".join(words[one][:shared])))
     # A short clip has few pairs to go by, so it leans on the others that are named in its way.

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 
-def fold(text: str) -> str:
+def caseless(text: str) -> str:
     """Equal for names that differ only by case, or by how a file system composes accents."""
     return text.lower() if text.isascii() else unicodedata.normalize("NFC", text).casefold()
 
 
 def _set(words: str) -> frozenset[str]:
-    return frozenset(fold(words).split())
+    return frozenset(caseless(words).split())
 
 
 _SPLIT_WORDS = {
@@ -47,7 +47,7 @@ _NESTED = ({"train", "trainval"}, {"val", "trainval"})
 @lru_cache(maxsize=4096)
 def _words(name: str) -> frozenset[str]:
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
-    return frozenset(re.findall(r"[^\W\d_]+", fold(spaced)))
+    return frozenset(re.findall(r"[^\W\d_]+", caseless(spaced)))
 
 
 def role_of(name: str) -> str | None:
@@ -88,9 +88,9 @@ def is_unlabelled_folder(name: str) -> bool:
     return bool(_words(name) & _UNLABELLED_WORDS) or _words(name) >= {"to", "label"}
 
 
-def is_structural(name: str) -> bool:
+def is_dataset_part(name: str) -> bool:
     """Whether a folder of this name is a part of a dataset, and not a dataset."""
-    return is_plain_split(name) or is_image_folder(name) or is_label_folder(name) or fold(name) in _LIST_FOLDERS
+    return is_plain_split(name) or is_image_folder(name) or is_label_folder(name) or caseless(name) in _LIST_FOLDERS
 
 
 def roles_clash(one: str | None, other: str | None) -> bool:

@@ -15,7 +15,8 @@ from PIL import Image
 
 from frcnn import terminal
 from frcnn.data.tiles import check_tile_count
-from frcnn.datasets.images import ImageError, read_header, read_pil_image
+from frcnn.datasets.headers import read_header
+from frcnn.datasets.images import ImageError, read_pil_image
 from frcnn.errors import UserError
 from frcnn.inference.card import Card
 from frcnn.inference.live import CameraReader, LiveReader

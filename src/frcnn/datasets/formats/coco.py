@@ -19,8 +19,8 @@ from frcnn.datasets.formats.labels import (
     Labels,
     Reading,
     Verdict,
-    blaming,
-    placed,
+    errors_at,
+    errors_in,
     recorded_size,
 )
 from frcnn.datasets.formats.text import (
@@ -133,7 +133,7 @@ def read(reading: Reading) -> Labels:
     document = read_json(file, reading.decoder, _Document, _SHAPE, MAX_DATASET_FILE_BYTES)
     annotations = document.annotations or []
     labels = Labels(box_format=conventions.box_format or "xywh")
-    with blaming(file):
+    with errors_in(file):
         reader = _AnnotationReader(document, labels, has_crowds=conventions.iscrowd != "object")
         reader.read(annotations)
     if annotations and reader.orphans.total() == len(annotations):
@@ -266,7 +266,7 @@ def _read_categories(categories: list[_Category], labels: Labels) -> _Ids:
 def _read_images(images: list[_Image], labels: Labels) -> _Ids:
     ids = _Ids("image")
     for position, image in enumerate(images, 1):
-        with placed(f"image number {position}"):
+        with errors_at(f"image number {position}"):
             image_id = _as_id(image.id)
         name = str(image.file_name or image.filename or image.coco_url or image_id)
         if image_id not in ids.indices or labels.names[ids.indices[image_id]] != name:

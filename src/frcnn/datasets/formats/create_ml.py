@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from frcnn.datasets.formats.geometry import to_corners
-from frcnn.datasets.formats.labels import LabelledImage, Labels, Reading, Shape, class_name, collect, each_shape, placed
+from frcnn.datasets.formats.labels import (
+    LabelledImage,
+    Labels,
+    Reading,
+    Shape,
+    class_name,
+    collect,
+    each_shape,
+    errors_at,
+)
 from frcnn.datasets.formats.text import json_items, numbers
 
 
@@ -25,7 +34,7 @@ def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
         yield Shape(class_name(annotation["label"]), to_corners(box, reading.conventions.box_format or "cxcywh"))
 
     for position, image in enumerate(json_items(file, reading.decoder, "Create ML's JSON"), 1):
-        with placed(f"image number {position}"):
+        with errors_at(f"image number {position}"):
             name = image.get("imagefilename") or image["image"]
             annotations = image["annotation"] if "annotation" in image else image["annotations"]
             yield LabelledImage(str(name), shapes=each_shape(list(annotations or ()), shapes, "annotation number"))

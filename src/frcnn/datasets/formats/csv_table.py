@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from frcnn import shell
-from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.findings import Findings, Kind, abridged
 from frcnn.datasets.formats.geometry import around, is_upright, to_corners
 from frcnn.datasets.formats.labels import (
     LARGEST_FRACTION,
@@ -24,11 +24,11 @@ from frcnn.datasets.formats.labels import (
     Reading,
     Shape,
     Verdict,
-    blaming,
     class_name,
     collect,
     comment,
     each_shape,
+    errors_in,
     recorded_size,
     without_area,
 )
@@ -44,7 +44,7 @@ from frcnn.datasets.formats.text import (
     quoted,
     with_thousands,
 )
-from frcnn.datasets.images import IMAGE_SUFFIXES
+from frcnn.datasets.images import is_image_name
 
 # Column names without case, spaces and punctuation. Of several that a table has, the first counts.
 _IMAGE = "filename imagefilename imagepath filepath imagename imagefile path image img file imageid"
@@ -90,13 +90,13 @@ class _Table(NamedTuple):
         for line, cells in csv_rows(self.text):
             row = dict(zip(header, cells, strict=False))
             image, has_box = row.get(self.image, ""), any(is_number(row.get(column, "")) for column in self.box)
-            if not has_box and self.image in (names := list(map(_plain, cells))) and set(self.box) <= set(names):
+            if not has_box and self.image in (names := list(map(_column_key, cells))) and set(self.box) <= set(names):
                 header = names  # files that were joined repeat it, perhaps in another order
             elif cells[0].startswith("#") and _is_comment(cells[0], header[0] == self.image, has_box):
                 yield line, cells, comment(" ".join(cells).strip())
             elif line < self.first_line:
                 yield line, cells, LeftOut(f"{quoted(' '.join(cells).strip())} above the table")
-            elif (not image and not has_box) or (_plain(cells[0]) in _TOTALS and image in ("", cells[0])):
+            elif (not image and not has_box) or (_column_key(cells[0]) in _TOTALS and image in ("", cells[0])):
                 yield line, cells, LeftOut(f"{quoted(' '.join(cells).strip())}, which names no image")
             else:
                 yield line, cells, row
@@ -109,7 +109,7 @@ def recognises(file: Path, start: str) -> bool:
 
 
 def parts(file: Path, decoder: Decoder) -> list[str]:
-    with blaming(file):
+    with errors_in(file):
         return list(dict.fromkeys(_splits(_open(file, decoder), Findings()).values()))
 
 
@@ -129,7 +129,7 @@ def settle(evidence: Evidence) -> Verdict | None:
 
 
 def read(reading: Reading) -> Labels:
-    with blaming(reading.file):
+    with errors_in(reading.file):
         table = _open(reading.file, reading.decoder)
     named = "xywh" if table.box_format == _CORNER_OR_CENTRE else table.box_format
     labels = Labels(box_format=None if named == _POLYGON else reading.conventions.box_format or named)
@@ -172,9 +172,9 @@ def _find_table(text: str) -> _Table | None:
     first_image = None  # without a header, faulty rows must not pass for a title
     for line, cells in islice(csv_rows(text), _TITLE_ROWS):
         implied = None
-        if _names_image(cells[0]):
+        if is_image_name(cells[0]):
             first_image, implied = first_image or line, _implied_header(cells)
-        header = implied or [_plain(cell) for cell in cells]
+        header = implied or [_column_key(cell) for cell in cells]
         for box_format, names in _BOXES:
             image, box = _first_of(_IMAGE, header), [_first_of(each, header) for each in names]
             if image and all(box):
@@ -198,7 +198,7 @@ def _images(table: _Table, box_format: str, reading: Reading) -> Iterator[Labell
     thousands = _thousands_mark(table, reading)
     used = {table.image, *table.box, class_column, deleted, angle, height, width, table.column(_SPLIT), *_IGNORED, ""}
     if unused := [name for name in table.header if name not in used]:
-        reading.findings.notice(f"Columns of the table that are not read: {some(unused)}.")
+        reading.findings.notice(f"Columns of the table that are not read: {abridged(unused)}.")
 
     def shapes(entry: tuple[list[str], _Row]) -> Iterator[Parsed]:
         cells, row = entry[0], entry[1] | {"": ""}
@@ -246,7 +246,7 @@ def _splits(table: _Table, findings: Findings) -> dict[str, str]:
     if not (column := table.column(_SPLIT)):
         return {}
     rows = [(row.get(table.image, ""), row.get(column, "")) for _, _, row in table.rows() if isinstance(row, dict)]
-    counts = Counter(_plain(split) for _, split in rows if split)
+    counts = Counter(_column_key(split) for _, split in rows if split)
     is_heading = bool(rows and rows[0][1]) and max(counts.values()) == 1 and len(rows) > len(counts)
     if is_heading:
         findings.notice(f"The column {column} names each split once, so that holds for the rows below it.")
@@ -254,7 +254,7 @@ def _splits(table: _Table, findings: Findings) -> dict[str, str]:
     splits: dict[str, str] = {}
     split = ""
     for image, written in rows:
-        split = spellings.setdefault(_plain(written), written) or (split if is_heading else "")
+        split = spellings.setdefault(_column_key(written), written) or (split if is_heading else "")
         if split and splits.setdefault(image, split) != split:
             findings.add(Kind.REPEATED_IMAGE, image, f"it has rows in {split} too, but is only in {splits[image]}")
     return splits
@@ -275,12 +275,12 @@ def _thousands_mark(table: _Table, reading: Reading) -> str:
 def _class_column(table: _Table, reading: Reading) -> str:
     """Empty if there is no other column that could be it, as for a single class."""
     wanted = reading.conventions.class_field
-    if column := table.column(_plain(wanted) if wanted else _CLASS):
+    if column := table.column(_column_key(wanted) if wanted else _CLASS):
         return column
     known = {*table.box, *_IGNORED, *f"{_IMAGE} {_SPLIT} {_IMAGE_WIDTH} {_IMAGE_HEIGHT} {_DELETED} {_ANGLE}".split()}
     others = [name for name in table.header if name and name not in known]
     if wanted or others:
-        choices = some([shell.join(shell.override("data.class_field", name)) for name in others or table.header])
+        choices = abridged([shell.join(shell.override("data.class_field", name)) for name in others or table.header])
         reason = f"it has no column {wanted!r}" if wanted else "no column is called class or label"
         raise LabelError(reading.file, reason, f"Name the column of the classes with one of: {choices}")
     return ""
@@ -296,17 +296,13 @@ def _descriptions(reading: Reading) -> dict[str, str]:
 def _is_comment(first_cell: str, is_image_column: bool, has_box: bool) -> bool:
     """A class or an image's name may start with # too."""
     if is_image_column:
-        return first_cell.startswith("# ") or not (has_box or _names_image(first_cell))
+        return first_cell.startswith("# ") or not (has_box or is_image_name(first_cell))
     return not has_box
-
-
-def _names_image(cell: str) -> bool:
-    return Path(cell).suffix.lower() in IMAGE_SUFFIXES
 
 
 def _first_of(names: str, header: list[str]) -> str:
     return next((name for name in names.split() if name in header), "")
 
 
-def _plain(name: str) -> str:
+def _column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).lower()

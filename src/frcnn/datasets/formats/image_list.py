@@ -7,7 +7,7 @@ from pathlib import Path
 from frcnn.datasets.formats.geometry import to_corners
 from frcnn.datasets.formats.labels import LabelledImage, Labels, LeftOut, Reading, Shape, collect, comment, each_shape
 from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, is_number, numbers, quoted
-from frcnn.datasets.images import IMAGE_SUFFIXES
+from frcnn.datasets.images import is_image_name
 
 _NUMBER = r"(?:[-+]?[\d.]+(?:e[-+]?\d+)?|nan|-?inf)"
 _BOX = re.compile(rf"(?<=\s)((?:{_NUMBER},\s*){{4}})([^\s,]+)(?=\s|$)", re.I)
@@ -39,7 +39,7 @@ def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
         start = re.search(rf"\s{_NUMBER},", line, re.I)
         name, boxes = (line[: start.start()], [line[start.start() :]]) if start else (line, [])
         name = name.strip().strip('"')
-        if line.startswith("# ") or (line.startswith("#") and Path(name).suffix.lower() not in IMAGE_SUFFIXES):
+        if line.startswith("# ") or (line.startswith("#") and not is_image_name(name)):
             yield LeftOut(f"line {position}, {comment(line).what}")
         elif line:
             yield LabelledImage(name, shapes=each_shape(boxes, shapes, "line", position))

@@ -22,12 +22,12 @@ from frcnn.datasets.formats.labels import (
     class_name,
     collect,
     each_shape,
-    placed,
+    errors_at,
     recorded_size,
     without_area,
 )
 from frcnn.datasets.formats.text import LabelError, json_items, number, numbers, quoted
-from frcnn.datasets.images import IMAGE_SUFFIXES
+from frcnn.datasets.images import is_image_name
 
 _Result = dict[str, Any]  # what one control says about one region, with its `value` merged in
 _GEOMETRY = ("x", "y", "width", "height", "radiusX", "radiusY", "rotation", "points", "vertices", "rle")
@@ -102,7 +102,7 @@ def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
 
 def _tasks(file: Path, reading: Reading) -> Iterator[_Task]:
     for position, task in enumerate(json_items(file, reading.decoder, "Label Studio's JSON"), 1):
-        with placed(f"task number {position}"):
+        with errors_at(f"task number {position}"):
             yield _full_task(task) if isinstance(task.get("data"), dict) else _minimal_task(task)
 
 
@@ -137,14 +137,14 @@ def _minimal_task(task: dict[str, Any]) -> _Task:
                 seen[shape] += 1
                 regions[shape, seen[shape]].append(each | {"from_name": control})
             elif isinstance(each, str) and control not in _BOOKKEEPING:
-                has_loose_answers |= not _is_image(_file_name(each))
+                has_loose_answers |= not is_image_name(_file_name(each))
     is_done = bool(regions or task.get("annotation_id"))
     return _Task(image, list(regions.values()) if is_done else None, 1, has_loose_answers)
 
 
 def _image_name(data: dict[str, Any], drawn_on: str = "") -> str:
     names = {key: _file_name(value) for key, value in data.items() if isinstance(value, str)}
-    images = {key: name for key, name in names.items() if _is_image(name)}
+    images = {key: name for key, name in names.items() if is_image_name(name)}
     if name := images.get(drawn_on) or images.get("image") or data.get("image"):
         return str(name)
     if len(set(images.values())) != 1:
@@ -155,10 +155,6 @@ def _image_name(data: dict[str, Any], drawn_on: str = "") -> str:
 def _file_name(address: str) -> str:
     """From an upload's path, the address of a local file, or a signed URL."""
     return unquote(address.partition("?d=")[2]) or address.partition("?")[0]
-
-
-def _is_image(name: str) -> bool:
-    return Path(name).suffix.lower() in IMAGE_SUFFIXES
 
 
 def _control(result: _Result) -> str:

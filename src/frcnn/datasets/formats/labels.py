@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from frcnn import shell
-from frcnn.datasets.findings import Findings, Kind, some
+from frcnn.datasets.findings import Findings, Kind, abridged
 from frcnn.datasets.formats.geometry import Corners, around
 from frcnn.datasets.formats.names import ClassNames
 from frcnn.datasets.formats.text import Decoder, LabelError, number, quoted
@@ -110,7 +110,7 @@ class Labels:
 
     def __init__(self, unit: Unit = "pixels", box_format: str | None = None) -> None:
         """`box_format` is given where a box is four numbers, which a file may have in another order."""
-        self.unit, self.box_format, self.is_fixed = unit, box_format or "xyxy", box_format is None
+        self.unit, self.box_format, self.has_fixed_order = unit, box_format or "xyxy", box_format is None
         self.classes: list[str] = []
         self.class_ids: list[Id | None] = []  # None where the format has no ids
         self.used_ids: dict[int, dict[Id, None]] = defaultdict(dict)  # of each class: several may have one name
@@ -208,7 +208,7 @@ def _by_file(reading: Reading, images: Images, labels: Labels) -> _Entries:
 
 def _by_name(reading: Reading, images: Images, labels: Labels, row_by_row: bool) -> _Entries:
     indices: dict[str, int] = {}
-    with blaming(reading.file):
+    with errors_in(reading.file):
         for image in images(reading.file, reading):
             if isinstance(image, LeftOut):
                 reading.findings.add(image.kind, reading.file, image.what)
@@ -246,7 +246,7 @@ def each_shape(
             if not parsed:
                 raise ValueError("it is of a kind that is not read")
         except _UNEXPECTED as error:
-            raise _placed_error(f"{what} {position}", error) from None
+            raise _error_at(f"{what} {position}", error) from None
         for each in parsed:
             yield each._replace(what=f"{what} {position}, {each.what}") if isinstance(each, LeftOut) else each
 
@@ -279,20 +279,20 @@ _UNEXPECTED = (ValueError, TypeError, LookupError, AttributeError, OverflowError
 
 
 @contextmanager
-def placed(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     """Turns what a value of an unexpected kind raises into a ValueError that starts with `place`."""
     try:
         yield
     except _UNEXPECTED as error:
-        raise _placed_error(place, error) from None
+        raise _error_at(place, error) from None
 
 
-def _placed_error(place: str, error: Exception) -> ValueError:
+def _error_at(place: str, error: Exception) -> ValueError:
     return ValueError(f"{place}: it has no {error}" if isinstance(error, KeyError) else f"{place}: {error}")
 
 
 @contextmanager
-def blaming(file: Path) -> Iterator[None]:
+def errors_in(file: Path) -> Iterator[None]:
     """Turns a ValueError into the user's error about this file."""
     try:
         yield
@@ -315,7 +315,9 @@ def class_field(examples: Mapping[str, object], file: Path, reading: Reading) ->
         choices = (f"{shell.join(shell.override('data.class_field', key))} ({quoted(examples[key])})" for key in fields)
         raise LabelError(file, "several region attributes could be the class", f"Choose with {' or '.join(choices)}.")
     if others := [key for key in examples if key not in fields]:
-        reading.findings.notice(f"The class is the attribute {fields[0]} (data.class_field); not read: {some(others)}.")
+        reading.findings.notice(
+            f"The class is the attribute {fields[0]} (data.class_field); not read: {abridged(others)}."
+        )
     return fields[0] if fields else None
 
 

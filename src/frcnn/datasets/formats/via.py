@@ -19,7 +19,7 @@ from frcnn.datasets.formats.labels import (
     class_name,
     collect,
     each_shape,
-    placed,
+    errors_at,
     without_area,
 )
 from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, csv_rows, json_value, number, numbers, quoted, read_json
@@ -64,7 +64,7 @@ def _from_json(file: Path, reading: Reading) -> _Entries:
     if _PROJECT_IMAGES in entries:
         entries = msgspec.json.decode(entries[_PROJECT_IMAGES], type=dict[str, msgspec.Raw])
     for key, raw in entries.items():
-        with placed(f"the entry {quoted(key)}"):
+        with errors_at(f"the entry {quoted(key)}"):
             entry = json_value(raw)
             regions = entry["regions"] or []
             yield str(entry["filename"]), list(regions.values() if isinstance(regions, dict) else regions), 1
@@ -78,7 +78,7 @@ def _from_csv(file: Path, reading: Reading) -> _Entries:
         elif not header:
             yield LeftOut(f"line {line}, {quoted(' '.join(cells).strip())} above the header")
         else:
-            with placed(f"line {line}"):
+            with errors_at(f"line {line}"):
                 row = dict(zip(header, cells, strict=False))
                 shape, attributes = json_value(row["region_shape_attributes"]), json_value(row["region_attributes"])
                 regions = [{"shape_attributes": shape, "region_attributes": attributes}] if shape else []
@@ -89,7 +89,7 @@ def _attributes(entries: _Entries) -> dict[str, object]:
     """A value of each."""
     examples: dict[str, object] = {}
     for name, regions, _ in (entry for entry in entries if not isinstance(entry, LeftOut)):
-        with placed(name):
+        with errors_at(name):
             for attributes in (region.get("region_attributes") or {} for region in regions):
                 examples |= {key: _values(value)[0] for key, value in attributes.items() if _values(value)}
     return examples

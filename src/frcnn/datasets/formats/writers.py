@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
@@ -124,13 +124,13 @@ def encode_image(image: Image.Image, *, lossless: bool = False) -> tuple[str, by
     return ".png" if lossless else ".jpg", content.getvalue()
 
 
-def to_coco(catalog: Catalog, names: Sequence[str] | None = None) -> dict[str, Any]:
+def write_coco(catalog: Catalog, file: Path, names: Sequence[str] | None = None, *, write: Write = write_file) -> None:
     """`names` replaces the images' file names, which are otherwise given from the folder that holds them all."""
     image_ids = catalog.image_ids.tolist()
     images = zip(image_ids, names or catalog.names(), catalog.sizes.tolist(), strict=True)
     columns = (catalog.box_images(), catalog.labels, catalog.boxes, catalog.areas, catalog.ignored)
     boxes = zip(*(column.tolist() for column in columns), strict=True)
-    return {
+    content = {
         "info": {},
         "images": [{"id": id_, "file_name": name, "width": w, "height": h} for id_, name, (h, w) in images],
         "categories": [{"id": id_, "name": name} for id_, name in zip(catalog.class_ids, catalog.classes, strict=True)],
@@ -146,16 +146,12 @@ def to_coco(catalog: Catalog, names: Sequence[str] | None = None) -> dict[str, A
             for number, (image, label, (x1, y1, x2, y2), area, ignored) in enumerate(boxes, 1)
         ],
     }
+    write(file, json.dumps(content).encode())
 
 
-def write_coco(catalog: Catalog, file: Path, names: Sequence[str] | None = None, *, write: Write = write_file) -> None:
-    write(file, json.dumps(to_coco(catalog, names)).encode())
-
-
-def write_voc(catalog: Catalog, folder: Path, names: Sequence[str] | None = None, *, write: Write = write_file) -> None:
-    """One file for each image under `folder`/Annotations, in sub-folders like the images'."""
-    names = names or catalog.names()
-    for index, (name, stem) in enumerate(zip(map(PurePosixPath, names), _stems(names), strict=True)):
+def write_voc(catalog: Catalog, folder: Path, *, write: Write = write_file) -> None:
+    """One file for each image under `folder`/Annotations."""
+    for index, name in enumerate(map(PurePosixPath, catalog.names())):
         root = Element("annotation")
         _add(root, filename=name.name, path=catalog.path(index))
         _add(SubElement(root, "source"), database=OUR_DATABASE)
@@ -168,12 +164,12 @@ def write_voc(catalog: Catalog, folder: Path, names: Sequence[str] | None = None
             xmin, ymin, xmax, ymax = (f"{value:.10g}" for value in box + (1, 1, 0, 0))  # noqa: RUF005
             _add(SubElement(element, "bndbox"), xmin=xmin, ymin=ymin, xmax=xmax, ymax=ymax)
         indent(root)
-        write(folder / "Annotations" / f"{stem}.xml", tostring(root, encoding="utf-8"))
+        write(folder / "Annotations" / name.with_suffix(".xml"), tostring(root, encoding="utf-8"))
 
 
 def write_yolo(catalog: Catalog, folder: Path, *, write: Write = write_file) -> None:
     """One file for each image in `folder`. YOLO cannot mark crowd and difficult boxes, so they are left out."""
-    for index, stem in enumerate(_stems(catalog.names())):
+    for index, name in enumerate(map(PurePosixPath, catalog.names())):
         rows = catalog.rows(index)
         objects = ~catalog.ignored[rows]
         boxes = catalog.boxes[rows][objects] / np.tile(catalog.sizes[index, ::-1], 2)
@@ -182,7 +178,7 @@ def write_yolo(catalog: Catalog, folder: Path, *, write: Write = write_file) -> 
             "{} {:.9f} {:.9f} {:.9f} {:.9f}\n".format(label, *box)
             for label, box in zip(catalog.labels[rows][objects], numbers, strict=True)
         )
-        write(folder / f"{stem}.txt", "".join(lines).encode())
+        write(folder / name.with_suffix(".txt"), "".join(lines).encode())
 
 
 def write_yolo_settings(
@@ -191,16 +187,6 @@ def write_yolo_settings(
     """data.yaml, with the folder of each split's `images`."""
     settings = {**images, "names": dict(enumerate(classes))}
     write(folder / "data.yaml", yaml.safe_dump(settings, allow_unicode=True, sort_keys=False, encoding="utf-8"))
-
-
-def _stems(names: Sequence[str]) -> list[str]:
-    """Without the extension, except where a.jpg and a.png would share a label file."""
-    stems, taken = [], set()
-    for name in names:
-        stem = str(PurePosixPath(name).with_suffix(""))
-        stems.append(name if stem.lower() in taken else stem)
-        taken.add(stem.lower())
-    return stems
 
 
 def _add(parent: Element, **children: object) -> None:

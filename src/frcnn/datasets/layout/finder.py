@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from frcnn.datasets.layout.tree import is_camera_name, is_image_name, stem_of
+from frcnn.datasets.images import is_camera_name, is_image_name
+from frcnn.datasets.layout.tree import stem_of
 from frcnn.datasets.vocabulary import (
-    fold,
+    caseless,
     innermost_role,
     is_image_folder,
     is_label_folder,
@@ -29,11 +30,11 @@ class _Folder:
     def __init__(self, path: Path, root: Path, trusted: bool) -> None:
         self.path, self.trusted = path, trusted
         self.prefix = str(path).rstrip(os.sep) + os.sep
-        self.parts = [fold(part) for part in path.parts]
+        self.parts = [caseless(part) for part in path.parts]
         inside = path.relative_to(root if path.is_relative_to(root) else path.parent).parts
         self.role = innermost_role(inside)
         self.is_split = any(map(is_plain_split, inside))
-        self.telling = _telling(self.parts)
+        self.distinctive = _distinctive(self.parts)
         self.named_for_images = any(map(is_image_folder, inside))
 
 
@@ -57,11 +58,11 @@ class Finder:
 
     @cached_property
     def _by_name(self) -> dict[str, list[_File]]:
-        return self._index(fold)
+        return self._index(caseless)
 
     @cached_property
     def _by_stem(self) -> dict[str, list[_File]]:
-        return self._index(lambda name: fold(stem_of(name)))
+        return self._index(lambda name: caseless(stem_of(name)))
 
     @cached_property
     def _by_upload(self) -> dict[str, list[_File]]:
@@ -86,14 +87,14 @@ class Finder:
         found = [
             search.verdict(folders, name, choice) for (folders, _, name), choice in zip(written, choices, strict=True)
         ]
-        _settle_rival_claims(found, written)
+        _resolve_collisions(found, written)
         return found
 
     def _parted(self, reference: str) -> tuple[str, str, str]:
         """Folders, slash and name. Spaces around a name and backslashes in it stay if a file is called just that."""
         tidy = reference.strip().replace("\\", "/")
         folders, slash, name = reference.rpartition("/")
-        if tidy != reference and (fold(name) in self._by_name or fold(name) in self._by_stem):
+        if tidy != reference and (caseless(name) in self._by_name or caseless(name) in self._by_stem):
             return folders.strip().replace("\\", "/"), slash, name
         return tidy.rpartition("/")
 
@@ -105,14 +106,14 @@ class Finder:
         if id(files) not in self._by_folder:
             index = self._by_folder[id(files)] = defaultdict(list)
             for file in files:
-                for key in _folder_keys(str(file[0].path), file[0].telling):
+                for key in _folder_keys(str(file[0].path), file[0].distinctive):
                     index[key].append(file)
-        keys = _folder_keys(os.path.normpath(f"{near}/{written}"), _telling(fold(written).split("/")))
+        keys = _folder_keys(os.path.normpath(f"{near}/{written}"), _distinctive(caseless(written).split("/")))
         return next((self._by_folder[id(files)][key] for key in keys if key in self._by_folder[id(files)]), files)
 
     def _namesakes(self, name: str) -> list[_File]:
         for spelling in (name, unquote(name).rpartition("/")[2]) if "%" in name else (name,):
-            key = fold(spelling)
+            key = caseless(spelling)
             if not is_image_name(key):
                 found = self._by_stem.get(key) or self._by_name.get(key)
             else:
@@ -131,7 +132,7 @@ class _Search:
 
     def __init__(self, near: Path, role: str | None, folder_names: set[str]) -> None:
         self.near, self.role, self.folder_names = near, role, folder_names
-        self.near_parts = [fold(part) for part in near.parts]
+        self.near_parts = [caseless(part) for part in near.parts]
         self.usual_nearness, self.has_own_images = 0, False
         self._doubts: dict[tuple[str, _Folder], str] = {}
         self._ranks: dict[tuple[str, _Folder], tuple[int, ...]] = {}
@@ -177,10 +178,10 @@ class _Search:
         return NotFound(reason)
 
     def _doubt(self, written: str, folder: _Folder) -> str:
-        telling = _telling(fold(written).split("/"))
-        if _shared(telling[::-1], folder.telling[::-1]):
+        distinctive = _distinctive(caseless(written).split("/"))
+        if _common_length(distinctive[::-1], folder.distinctive[::-1]):
             return ""
-        if telling and telling[-1] in self.folder_names:
+        if distinctive and distinctive[-1] in self.folder_names:
             return "lies in another folder"
         if folder.trusted:
             return ""
@@ -190,24 +191,24 @@ class _Search:
 
     def _rank(self, written: str, folder: _Folder) -> tuple[int, ...]:
         if (written, folder) not in self._ranks:
-            parts = fold(written).split("/")
+            parts = caseless(written).split("/")
             self._ranks[written, folder] = (
                 Path(os.path.normpath(self.near / written)) == folder.path,
-                _shared(_telling(parts)[::-1], folder.telling[::-1]),
+                _common_length(_distinctive(parts)[::-1], folder.distinctive[::-1]),
                 not roles_clash(self.role, folder.role),
                 self._nearness(folder),
                 folder.role == self.role,
-                _shared(parts[::-1], folder.parts[::-1]),
+                _common_length(parts[::-1], folder.parts[::-1]),
                 folder.parts[-1] == self.near_parts[-1],
                 folder.named_for_images,
             )
         return self._ranks[written, folder]
 
     def _nearness(self, folder: _Folder) -> int:
-        return _shared(self.near_parts, folder.parts)
+        return _common_length(self.near_parts, folder.parts)
 
 
-def _settle_rival_claims(found: list[str | NotFound], written: list[tuple[str, str, str]]) -> None:
+def _resolve_collisions(found: list[str | NotFound], written: list[tuple[str, str, str]]) -> None:
     """Different names must not lead to one file: the name that spells it best keeps it."""
     counts = Counter(found)
     claims = defaultdict(list)
@@ -217,7 +218,7 @@ def _settle_rival_claims(found: list[str | NotFound], written: list[tuple[str, s
     for path, indices in claims.items():
         parts = Path(path).parts[::-1]
         names = {index: Path("".join(written[index])).parts[::-1] for index in indices}
-        fit = {name: (_shared(name, parts), _shared(name[1:], parts[1:])) for name in names.values()}
+        fit = {name: (_common_length(name, parts), _common_length(name[1:], parts[1:])) for name in names.values()}
         winners = [name for name in fit if fit[name] == max(fit.values())]
         for index in indices:
             if winners != [names[index]]:
@@ -226,19 +227,19 @@ def _settle_rival_claims(found: list[str | NotFound], written: list[tuple[str, s
 
 def _as_uploaded(name: str) -> str:
     """An upload's name has underscores for spaces, and no other punctuation than dots and hyphens."""
-    return re.sub(r"[^-\w.]", "", fold(unquote(name)).replace(" ", "_"))
+    return re.sub(r"[^-\w.]", "", caseless(unquote(name)).replace(" ", "_"))
 
 
-def _folder_keys(path: str, telling: list[str]) -> list[str]:
+def _folder_keys(path: str, distinctive: list[str]) -> list[str]:
     """The most exact first."""
-    return [path, *("/".join(telling[-count:]) for count in (3, 2, 1) if count <= len(telling))]
+    return [path, *("/".join(distinctive[-count:]) for count in (3, 2, 1) if count <= len(distinctive))]
 
 
-def _telling(parts: Sequence[str]) -> list[str]:
+def _distinctive(parts: Sequence[str]) -> list[str]:
     """The folder names that tell files apart; `images` and `labels` do not."""
     return [part for part in parts if part.strip(".") and not is_image_folder(part) and not is_label_folder(part)]
 
 
-def _shared(one: Sequence[str], other: Sequence[str]) -> int:
+def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
     """The length of the common start."""
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))

@@ -17,27 +17,27 @@ from frcnn.datasets.formats.names import (
 )
 from frcnn.datasets.formats.text import MAX_DATASET_FILE_BYTES, first_line, peek
 from frcnn.datasets.layout.finder import Finder
-from frcnn.datasets.layout.sources import Item, Site, Source, placed
+from frcnn.datasets.layout.sources import Item, Site, Source, with_role_and_home
 from frcnn.datasets.layout.tree import stem_of
-from frcnn.datasets.vocabulary import fold, is_plain_split, is_structural, role_of
+from frcnn.datasets.vocabulary import caseless, is_dataset_part, is_plain_split, role_of
 from frcnn.terminal import plural
 
 _OTHER_TASKS = {"action", "layout", "segmentation"}
 _MARKED = re.compile(r"(.*\S)\s+(-1|0|\+?1)")  # a line of a list for one class: the name, and whether it shows one
 
 
-class Declaration(NamedTuple):
+class DeclaredSplit(NamedTuple):
     name: str
     location: Path
     targets: tuple[Path, ...]  # lists, or folders of images
 
 
-def declarations(site: Site, format_name: str, taken: set[str | None]) -> Iterator[Declaration]:
+def _declared_splits(site: Site, format_name: str, taken: set[str | None]) -> Iterator[DeclaredSplit]:
     settled = list(dict.fromkeys(_from_settings(site))) if format_name == "yolo" else []
     yield from {(role_of(each.name), each.targets): each for each in settled}.values()
     used = {target for each in settled for target in each.targets}
     for folder, names in site.tree.others.items():
-        parts = [fold(part) for part in folder.parts[-2:]]
+        parts = [caseless(part) for part in folder.parts[-2:]]
         if parts[0] == "imagesets" and parts[-1] in _OTHER_TASKS:
             continue
         roles = {role_of(each.name) for each in settled if folder.is_relative_to(each.location.parent)}
@@ -45,9 +45,9 @@ def declarations(site: Site, format_name: str, taken: set[str | None]) -> Iterat
             if not name.lower().endswith(".txt") or f"{folder}{os.sep}{name}" in taken or is_name_list(name):
                 continue
             role, file = role_of(name) or role_of(stem_of(name).rpartition("_")[2]), folder / name
-            is_list = (role and _may_be_list(site, file)) or "imagesets" in parts or fold(name) == "default.txt"
+            is_list = (role and _may_be_list(site, file)) or "imagesets" in parts or caseless(name) == "default.txt"
             if is_list and file not in used and role not in roles:
-                yield Declaration(stem_of(name), file, (file,))
+                yield DeclaredSplit(stem_of(name), file, (file,))
 
 
 def _may_be_list(site: Site, file: Path) -> bool:
@@ -56,7 +56,7 @@ def _may_be_list(site: Site, file: Path) -> bool:
     return is_plain_split(file.name) or any(site.finder.knows(name) for name in (line, line.rpartition(" ")[0].strip()))
 
 
-def _from_settings(site: Site) -> Iterator[Declaration]:
+def _from_settings(site: Site) -> Iterator[DeclaredSplit]:
     files = [(file, read_yaml) for file in site.tree.files(".yaml", ".yml") if is_yolo_settings(file)]
     files += [(file, read_darknet_settings) for file in site.tree.files(".data") if is_darknet_settings(file)]
     for file, read in files:
@@ -72,7 +72,7 @@ def _from_settings(site: Site) -> Iterator[Declaration]:
             for missing in (each for each, target in targets.items() if target is None):
                 site.findings.notice(f"{file} gives `{key}: {missing}`, which is not there, so that is ignored.")
             if found := tuple(target for target in targets.values() if target is not None):
-                yield Declaration(key, found[0] if len(found) == 1 and found[0].is_file() else file, found)
+                yield DeclaredSplit(key, found[0] if len(found) == 1 and found[0].is_file() else file, found)
 
 
 def _nearest(written: str, folder: Path, root: Path) -> Path | None:
@@ -80,7 +80,7 @@ def _nearest(written: str, folder: Path, root: Path) -> Path | None:
     parts = [part for part in written.replace("\\", "/").split("/") if part.strip(".") and ":" not in part]
     bases = [each for each in (folder, *folder.parents) if each.is_relative_to(root)]
     for start in range(len(parts)):
-        if start and role_of(parts[start - 1]) and is_structural(parts[start - 1]):
+        if start and role_of(parts[start - 1]) and is_dataset_part(parts[start - 1]):
             break  # without its split's name, `valid/images` would be some other folder
         for base in bases:
             if os.path.exists(path := base.joinpath(*parts[start:])):  # noqa: PTH110 (Path.exists can raise)
@@ -95,12 +95,12 @@ def apply_lists(site: Site, sources: list[Source]) -> list[Source]:
     warn = len({source.format for source in sources}) == 1
     for format_name, folders in _folders_by_format(sources).items():
         by_pool = defaultdict(list)
-        for declared in declarations(site, format_name, taken):
+        for declared in _declared_splits(site, format_name, taken):
             base = _base_of(declared.location, sources)
             if any(source.location.is_relative_to(base) for source in folders):
                 by_pool[base].append(declared)
         listed = [each for base, lists in by_pool.items() for each in _Pool(base, folders).split(lists, warn=warn)]
-        result += _with_remainder(listed, folders)
+        result += _with_unlisted(listed, folders)
     return result
 
 
@@ -108,7 +108,7 @@ def from_list(file: Path, sources: list[Source]) -> list[Source]:
     """What a list that the user named selects, for each format in which it selects something."""
     base = _base_of(file, [source for source in sources if source.items])
     pools = _folders_by_format([each for each in sources if each.location.is_relative_to(base)]).values()
-    declared = Declaration(file.stem, file, (file,))
+    declared = DeclaredSplit(file.stem, file, (file,))
     return [source for folders in pools for source in _Pool(base, folders).split([declared], warn=False)]
 
 
@@ -149,7 +149,7 @@ class _Pool:
             listing[folder].append(name)
         self.labels = Finder({Path(folder): names for folder, names in listing.items()}, self.site.root)
 
-    def split(self, lists: list[Declaration], *, warn: bool) -> Iterator[Source]:
+    def split(self, lists: list[DeclaredSplit], *, warn: bool) -> Iterator[Source]:
         per_class = [each for each in lists if self._is_per_class(each)]
         plain = [each for each in lists if each not in per_class]
         roles = set()
@@ -164,7 +164,7 @@ class _Pool:
                     stale += [(target, name) for name, item in found.items() if not item]
             if any(item.label for item in items):
                 roles.add(role_of(declared.name))
-                yield replace(self._source(declared, items), stale=tuple(stale))
+                yield self._source(declared, items, stale)
             elif warn:
                 where = ", ".join(map(str, declared.targets))
                 self.site.findings.notice(f"The split list {where} matches no labelled file, so it is ignored.")
@@ -179,7 +179,7 @@ class _Pool:
         below = [each for each in self.site.finder.files if each.is_relative_to(folder)]
         return [Item(None, path) for path in self.site.images_in(below) if path not in self.site.paired]
 
-    def _is_per_class(self, declared: Declaration) -> bool:
+    def _is_per_class(self, declared: DeclaredSplit) -> bool:
         if "_" not in declared.name or declared.targets != (declared.location,):
             return False
         lines = self._lines(declared.location)
@@ -202,7 +202,7 @@ class _Pool:
         match = _MARKED.fullmatch(line)
         return None if match is None or self.labels.knows(line.rpartition("/")[2]) else match
 
-    def _merge(self, lists: list[Declaration]) -> Iterator[Source]:
+    def _merge(self, lists: list[DeclaredSplit]) -> Iterator[Source]:
         """VoTT splits each class apart, so lists may disagree. One that says the class is present has the say."""
         claims: dict[str, dict[str, bool]] = defaultdict(dict)
         for declared in lists:
@@ -224,8 +224,8 @@ class _Pool:
             location = next(each.location for each in lists if _split_of(each) == split)
             found = self._find(names, split)
             if any(item and item.label for item in found.values()):
-                source = self._source(Declaration(split, location, ()), [item for item in found.values() if item])
-                yield replace(source, stale=tuple((location, name) for name, item in found.items() if not item))
+                stale = [(location, name) for name, item in found.items() if not item]
+                yield self._source(DeclaredSplit(split, location, ()), list(filter(None, found.values())), stale)
             else:
                 self.site.findings.notice(f"The split list {location} matches no labelled file, so it is ignored.")
 
@@ -246,25 +246,25 @@ class _Pool:
         folders = Path(image).parent.relative_to(self.base).parts if Path(image).is_relative_to(self.base) else ()
         return isinstance(item.image, str) and item.image != image and "test" in map(role_of, folders)
 
-    def _source(self, declared: Declaration, items: list[Item]) -> Source:
-        around = placed(replace(self.folders[0], location=self.base / "_"), self.site.root.parent)
+    def _source(self, declared: DeclaredSplit, items: list[Item], stale: list[tuple[Path, str]]) -> Source:
+        around = with_role_and_home(replace(self.folders[0], location=self.base / "_"), self.site.root.parent)
         role = role_of(declared.name)
-        if role is None and around.role is not None and is_structural(self.base.name):  # train/ImageSets/Main/default
+        if role is None and around.role is not None and is_dataset_part(self.base.name):  # train/ImageSets/Main/default
             name, role, home = around.name, around.role, around.home
         else:
-            name, home = declared.name, around.home if is_structural(self.base.name) else self.base
+            name, home = declared.name, around.home if is_dataset_part(self.base.name) else self.base
         if self.site.unlabelled == "skip":
             self.site.skipped.update(str(item.image) for item in items if not item.label)
             items = [item for item in items if item.label]
-        unique = tuple(dict.fromkeys(items))
-        return replace(self.folders[0], location=declared.location, home=home, name=name, role=role, items=unique)
+        source = replace(self.folders[0], location=declared.location, home=home, name=name, role=role)
+        return replace(source, items=tuple(dict.fromkeys(items)), stale=tuple(stale))
 
 
-def _split_of(declared: Declaration) -> str:
+def _split_of(declared: DeclaredSplit) -> str:
     return declared.name.rpartition("_")[2]
 
 
-def _with_remainder(listed: list[Source], folders: list[Source]) -> list[Source]:
+def _with_unlisted(listed: list[Source], folders: list[Source]) -> list[Source]:
     """Adds what no list names: as a split of its own if there is none like it, or else as `unlisted`."""
     named = {item for source in listed for item in source.items}
     kept = []

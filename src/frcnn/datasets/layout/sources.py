@@ -13,20 +13,21 @@ from frcnn.datasets.findings import Findings
 from frcnn.datasets.formats.names import NameFiles, is_name_list, may_name_classes
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, IMAGE, SUFFIXES, format_of
 from frcnn.datasets.formats.text import Decoder, first_line, peek, quoted, read_bytes, read_json, read_xml
+from frcnn.datasets.images import is_camera_name
 from frcnn.datasets.layout.finder import Finder, NotFound
-from frcnn.datasets.layout.tree import ARCHIVES, Tree, is_camera_name, stem_of, walk
+from frcnn.datasets.layout.tree import ARCHIVES, Tree, stem_of, walk
 from frcnn.datasets.vocabulary import (
-    fold,
+    caseless,
     innermost_role,
+    is_dataset_part,
     is_label_folder,
     is_plain_split,
-    is_structural,
     role_of,
     without_split,
 )
 
 _SAMPLE = 200  # files of a folder that are looked into to tell its format
-_TELLING_NAME = re.compile(r"instances|coco|annotation|label|^result\.", re.I)
+_LABEL_FILE_NAME = re.compile(r"instances|coco|annotation|label|^result\.", re.I)
 _UNREAD = {'"asset"': "VoTT's own JSON", '"vid"': "a project of VIA 3"}
 _AFFIXES = re.compile(rf"^instances_|(\.coco)?({'|'.join(map(re.escape, SUFFIXES))})$", re.I)
 
@@ -71,7 +72,7 @@ class Site:
         self.anchor, self.findings, self.decoder = anchor, findings, decoder
         self.image_folders, self.unlabelled, self.fallback = image_folders, unlabelled, fallback
         self.root = dataset_folder(anchor) if widen else anchor
-        self.is_incidental = widen and not image_folders and fallback is None  # nobody said that images are here
+        self.may_lack_images = widen and not image_folders and fallback is None  # nobody said that images are here
         self.paired: set[str | NotFound] = set()  # the images that have a label file of their name
         self.skipped: set[str] = set()  # those without one that data.unlabelled=background would use
 
@@ -110,7 +111,7 @@ class Site:
         def enter(folder: Path) -> bool:
             branch = top / folder.relative_to(top).parts[0]
             return (
-                folder.is_relative_to(self.anchor) or self.anchor.is_relative_to(folder) or is_structural(branch.name)
+                folder.is_relative_to(self.anchor) or self.anchor.is_relative_to(folder) or is_dataset_part(branch.name)
             )
 
         return walk(top, self.anchor, enter)
@@ -125,10 +126,10 @@ class Site:
 
 def dataset_folder(folder: Path) -> Path:
     """The first folder, going up, whose name is not just that of a dataset's part."""
-    return next((each for each in (folder, *folder.parents[:3]) if not is_structural(each.name)), folder)
+    return next((each for each in (folder, *folder.parents[:3]) if not is_dataset_part(each.name)), folder)
 
 
-class Survey:
+class LabelSurvey:
     def __init__(self, site: Site, expected: str | None) -> None:
         """`expected` is the format that the user has named."""
         self._site = site
@@ -156,7 +157,7 @@ class Survey:
         else:
             self._unknown_folders += [(folder, paired)] * bool(paired)
         if len(names) > _SAMPLE:
-            names = [name for name in names if _TELLING_NAME.search(name) or role_of(name)][:_SAMPLE]
+            names = [name for name in names if _LABEL_FILE_NAME.search(name) or role_of(name)][:_SAMPLE]
         for name in names:
             kind = kinds[name] if name in kinds else format_of(folder / name)
             if kind and "split" in FORMATS[kind].holds:
@@ -219,7 +220,7 @@ def _expectation(suffix: str) -> str:
     return "Export the labels in one of them."
 
 
-def find_sources(site: Site, survey: Survey, *, exports: bool) -> list[Source]:
+def find_sources(site: Site, survey: LabelSurvey, *, exports: bool) -> list[Source]:
     """Every label file that holds many images, and every folder of label files. Split lists are not applied."""
     sources = []
     for kind in EXPORTS if exports else [kind for kind in FORMATS if kind not in EXPORTS]:
@@ -227,7 +228,7 @@ def find_sources(site: Site, survey: Survey, *, exports: bool) -> list[Source]:
         sources += [source for file in files for source in file_sources(site, kind, file)]
         sources += _folder_sources(site, kind, survey.folders.get(kind, {}))
     shared = Path(os.path.commonpath([source.location for source in sources])) if sources else site.root
-    return [placed(source, shared) for source in sources]
+    return [with_role_and_home(source, shared) for source in sources]
 
 
 def file_sources(site: Site, format_name: str, file: Path) -> list[Source]:
@@ -238,7 +239,7 @@ def file_sources(site: Site, format_name: str, file: Path) -> list[Source]:
     return [replace(whole, part=part) for part in parts] if any(map(role_of, parts)) else [whole]
 
 
-def placed(source: Source, shared: Path) -> Source:
+def with_role_and_home(source: Source, shared: Path) -> Source:
     """With the split and the home that its path shows.
 
     Within `shared`, the path that all sources have in common, only a plain name is a split: `test-project` is not.
@@ -255,7 +256,7 @@ def placed(source: Source, shared: Path) -> Source:
     home = [step for step in named if role_of(step.name) == role][-1].parent if named else location
     if not named and (location.is_file() or not (location == root or source.site.tree.has_images_below(location))):
         home = location.parent
-    while home != root and home.is_relative_to(root) and is_structural(home.name):
+    while home != root and home.is_relative_to(root) and is_dataset_part(home.name):
         home = home.parent
     if source.part is not None:
         return replace(source, role=role_of(source.part), home=home, name=source.part)
@@ -264,7 +265,7 @@ def placed(source: Source, shared: Path) -> Source:
 
 def _is_devkit(folder: Path) -> bool:
     """The VOC archives unpack into folders such as VOCtrainval_06-Nov-2007, which name no one split."""
-    return fold(folder.name).startswith(("voctrainval", "voctest"))
+    return caseless(folder.name).startswith(("voctrainval", "voctest"))
 
 
 def _folder_sources(site: Site, format_name: str, files: dict[Path, list[str]]) -> Iterator[Source]:

@@ -12,14 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from frcnn import shell
-from frcnn.datasets.findings import Findings, some
+from frcnn.datasets.findings import Findings, abridged
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, format_of
 from frcnn.datasets.formats.text import Decoder
 from frcnn.datasets.layout.lists import apply_lists, from_list, items_in
-from frcnn.datasets.layout.sources import Item, Site, Source, Survey, file_sources, find_sources, placed
+from frcnn.datasets.layout.sources import (
+    Item,
+    LabelSurvey,
+    Site,
+    Source,
+    file_sources,
+    find_sources,
+    with_role_and_home,
+)
 from frcnn.datasets.layout.tree import ARCHIVES, absolute
 from frcnn.datasets.layout.unlabelled import folders_of, report_unused, with_backgrounds
-from frcnn.datasets.vocabulary import fold, is_plain_split, role_of, roles_clash
+from frcnn.datasets.vocabulary import caseless, is_plain_split, role_of, roles_clash
 from frcnn.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -47,7 +55,7 @@ class Layout:
         )
         self.site = self._new_site(self.root) if self.root else None
         self._sites: dict[Path, Site] = {}
-        self._surveys: dict[Site, Survey] = {}
+        self._surveys: dict[Site, LabelSurvey] = {}
         self._found: dict[tuple[Site, bool], list[Source]] = {}
         self._nested: list[Source] = []
         self._chosen: dict[str, list[Source]] = {}
@@ -69,11 +77,11 @@ class Layout:
 
     def label_files(self, site: Site) -> list[Source]:
         """Every file that holds many images, whether or not a split uses it."""
-        return [each for exports in (True, False) for each in self._of_kind(site, exports=exports) if not each.items]
+        return [each for exports in (True, False) for each in self._sources_in(site, exports=exports) if not each.items]
 
     def available(self) -> str:
         names = [_qualified(source, self._listed) for source in self._listed]
-        return f"{self.root} has: {some(names, 12)}." if names else ""
+        return f"{self.root} has: {abridged(names, 12)}." if names else ""
 
     def mention_unlabelled_val(self) -> None:
         """Before validation is held out, say why a folder that looks like it is not used."""
@@ -129,7 +137,7 @@ class Layout:
     def _only(self, split: str, options: list[Source]) -> Source:
         plain = [each for each in options if is_plain_split(each.name)]
         if len(options) > 1 and len(plain) != 1:
-            raise ambiguity(f"{len(options)} candidates for {split}", split, [[each] for each in options], self.root)
+            raise _choice_error(f"candidates for {split}", split, [[each] for each in options], self.root)
         return (plain or options)[0]
 
     def _mention_unused(self, train: list[Source], dataset: list[Source]) -> None:
@@ -144,7 +152,7 @@ class Layout:
 
     def _mention_sources(self, unused: list[Source]) -> None:
         if unused:
-            where = some([each.part or relative(self.root, each.location) for each in unused])
+            where = abridged([each.part or _relative(self.root, each.location) for each in unused])
             self.findings.notice(f"Not used: {where}. Name it in data.train, data.val or data.test to use it.")
 
     @cached_property
@@ -152,11 +160,11 @@ class Layout:
         return apply_lists(self.site, self._all_in(self.site)) if self.site else []
 
     def _all_in(self, site: Site) -> list[Source]:
-        return self._of_kind(site, exports=True) or self._of_kind(site, exports=False)
+        return self._sources_in(site, exports=True) or self._sources_in(site, exports=False)
 
-    def _of_kind(self, site: Site, *, exports: bool) -> list[Source]:
+    def _sources_in(self, site: Site, *, exports: bool) -> list[Source]:
         if site not in self._surveys:
-            self._surveys[site] = Survey(site, self.format)
+            self._surveys[site] = LabelSurvey(site, self.format)
         if (site, exports) not in self._found:
             is_wanted = self.format is None or (self.format in EXPORTS) == exports
             found = find_sources(site, self._surveys[site], exports=exports) if is_wanted else []
@@ -166,7 +174,10 @@ class Layout:
 
     @cached_property
     def _datasets(self) -> dict[tuple[str, Path | None], list[Source]]:
-        return datasets(self._listed)
+        grouped = defaultdict(list)
+        for source in self._listed:
+            grouped[dataset_key(source)].append(source)
+        return {key: _with_default_as_val(members) for key, members in grouped.items()}
 
     def _dataset_for(self, split: str) -> list[Source]:
         """The sources of the one dataset under the root. Of several, a named split's own, or else one around it."""
@@ -188,8 +199,8 @@ class Layout:
             wanted = f"{FORMATS[self.format].title} labels" if self.format else _ANY_LABELS
             raise UserError(f"data.root: {self.root} holds no {wanted}.\n{self._surveys[self.site].explain_absence()}")
         if len(chosen) > 1:
-            chosen = [option for members in chosen for option in alternatives(members)]
-            raise ambiguity(f"{len(chosen)} datasets", "train", chosen, self.root)
+            chosen = [option for members in chosen for option in _alternatives(members)]
+            raise _choice_error("datasets", "train", chosen, self.root)
         return chosen[0]
 
     def _resolve(self, split: str, text: str) -> list[Source]:
@@ -206,23 +217,22 @@ class Layout:
 
     def _by_name(self, split: str, text: str) -> list[Source]:
         """`val`, `val2017`, `minival` or `VOC2007/test`."""
-        home, _, name = fold(text.replace("\\", "/").rstrip("/")).rpartition("/")
-        among = [each for each in self._listed if not home or fold(each.home.name) == home]
+        home, _, name = caseless(text.replace("\\", "/").rstrip("/")).rpartition("/")
+        among = [each for each in self._listed if not home or caseless(each.home.name) == home]
         found = (
-            [each for each in among if fold(each.name) == name]
-            or [each for each in among if fold(each.name).rstrip("0123456789") == name]
+            [each for each in among if caseless(each.name) == name]
+            or [each for each in among if caseless(each.name).rstrip("0123456789") == name]
             or [each for each in among if name.isalpha() and is_plain_split(name) and each.role == role_of(name)]
         )
-        years = {fold(each.home.name) for each in found if is_voc_year(each)}
+        years = {caseless(each.home.name) for each in found if _is_voc_year(each)}
         if len(found) > 1 and len(years) < len(found):
-            raise ambiguity(f"{len(found)} splits called {text}", split, [[each] for each in found], self.root)
+            raise _choice_error(f"splits called {text}", split, [[each] for each in found], self.root)
         return found
 
     def _from_file(self, split: str, file: Path) -> list[Source]:
         site, suffix = self._site_of(file.parent), file.suffix.lower()
         kind = format_of(file)
-        is_list = suffix in (".txt", ".list", ".lst") and kind != "lines"
-        if is_list:
+        if suffix in (".txt", ".list", ".lst") and kind != "lines":
             found = from_list(file, self._all_in(site))
             if not found:
                 raise UserError(f"data.{split}: no name in {file} matches a label file under {site.root}.")
@@ -234,7 +244,7 @@ class Layout:
         kind = kind or (self.format if self.format and suffix in FORMATS[self.format].suffixes else usual)
         if suffix in (".yaml", ".yml", ".data") or "split" not in FORMATS[kind].holds:
             raise UserError(f"data.{split}: {file} is only a part of a dataset.\nName its folder with data.root.")
-        found = [placed(each, site.root) for each in file_sources(site, kind, file)]
+        found = [with_role_and_home(each, site.root) for each in file_sources(site, kind, file)]
         return [each for each in found if each.role == split] or found
 
     def _below(self, folder: Path, everything: list[Source]) -> list[Source]:
@@ -249,7 +259,7 @@ class Layout:
 
     def _from_folder(self, split: str, folder: Path) -> list[Source]:
         site = self._site_of(folder)
-        found = self._below(folder, self._all_in(site)) or self._below(folder, self._of_kind(site, exports=False))
+        found = self._below(folder, self._all_in(site)) or self._below(folder, self._sources_in(site, exports=False))
         if not found:
             raise UserError(f"data.{split}: {folder} holds no labels, and no labels belong to its images.")
         if any(each.home == folder for each in found):  # not the datasets that lie inside this one
@@ -260,9 +270,7 @@ class Layout:
             found = [each for each in fitting if each.role == split] or fitting or found
         joinable = len({(each.format, each.role) for each in found}) == 1 and all(each.items for each in found)
         if len(found) > 1 and not joinable:
-            raise ambiguity(
-                f"{len(found)} candidates for {split}", split, [[each] for each in found], self.root, folder
-            )
+            raise _choice_error(f"candidates for {split}", split, [[each] for each in found], self.root, folder)
         return found
 
     def _site_of(self, folder: Path) -> Site:
@@ -319,41 +327,35 @@ def _folder(key: str, text: object, root: Path | None) -> Path:
     return path
 
 
-def datasets(sources: list[Source]) -> dict[tuple[str, Path | None], list[Source]]:
-    grouped = defaultdict(list)
-    for source in sources:
-        grouped[dataset_key(source)].append(source)
-    return {key: _with_default_as_val(members) for key, members in grouped.items()}
-
-
 def _with_default_as_val(members: list[Source]) -> list[Source]:
     """CVAT calls the images that were given no split `default`. Beside train, and without val, they are val."""
     roles = {each.role for each in members}
     if "train" not in roles or "val" in roles:
         return members
     return [
-        replace(each, role="val") if each.role is None and fold(each.name) == "default" else each for each in members
+        replace(each, role="val") if each.role is None and caseless(each.name) == "default" else each
+        for each in members
     ]
 
 
-def alternatives(members: list[Source]) -> list[list[Source]]:
+def _alternatives(members: list[Source]) -> list[list[Source]]:
     """Several sources, none of which is a split, are as many datasets."""
     return [members] if any(each.role for each in members) else [[each] for each in members]
 
 
 def dataset_key(source: Source) -> tuple[str, Path | None]:
     """The years of the VOC challenge are one dataset."""
-    return source.format, None if is_voc_year(source) else source.home
+    return source.format, None if _is_voc_year(source) else source.home
 
 
-def is_voc_year(source: Source) -> bool:
-    return source.format == "voc" and bool(re.fullmatch(r"voc20\d\d", fold(source.home.name)))
+def _is_voc_year(source: Source) -> bool:
+    return source.format == "voc" and bool(re.fullmatch(r"voc20\d\d", caseless(source.home.name)))
 
 
-def ambiguity(
+def _choice_error(
     what: str, split: str, options: list[list[Source]], root: Path | None, where: Path | None = None
 ) -> UserError:
-    lines = [f"{where or root} holds {what}. Choose with one of these:"]
+    lines = [f"{where or root} holds {len(options)} {what}. Choose with one of these:"]
     for members in options[:20]:
         first = next((each for each in members if each.role == split), members[0])
         others = [each for option in options if option is not members for each in option]
@@ -364,16 +366,16 @@ def ambiguity(
         elif all(each.format != first.format for each in others):
             key, value = "data.format", first.format
         else:
-            key, value = f"data.{split}", first.part or relative(root, first.location)
-        holds = some([relative(root, each.location) for each in members], 3)
+            key, value = f"data.{split}", first.part or _relative(root, first.location)
+        holds = abridged([_relative(root, each.location) for each in members], 3)
         lines.append(f"  {shell.join(shell.override(key, value))}  ({FORMATS[first.format].title}: {holds})")
     if len({each.format for option in options for each in option}) == 1 and all(len(o) == 1 for o in options):
-        both = [option[0].part or relative(root, option[0].location) for option in options[:20]]
+        both = [option[0].part or _relative(root, option[0].location) for option in options[:20]]
         lines.append(f"If they belong together, join them: {shell.join(shell.override(f'data.{split}', both))}")
     if not any(each.role for option in options for each in option):
         lines.append("If they are splits of one dataset, name them in data.train, data.val and data.test.")
     return UserError("\n".join(lines))
 
 
-def relative(root: Path | None, path: Path) -> str:
+def _relative(root: Path | None, path: Path) -> str:
     return path.relative_to(root).as_posix() if root and path.is_relative_to(root) else str(path)

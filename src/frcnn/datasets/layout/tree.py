@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from frcnn.datasets.images import CAMERA_SUFFIXES, IMAGE_SUFFIXES
-from frcnn.datasets.vocabulary import is_structural
+from frcnn.datasets.images import is_image_name
+from frcnn.datasets.vocabulary import is_dataset_part
 from frcnn.errors import UserError
 from frcnn.files import LEDGER
 
@@ -96,9 +96,9 @@ def _is_no_data(folder: Path, names: list[str], has_ledger: bool) -> bool:
     """A run, a sweep, a virtual environment or a command's `out`. `names` are those that no ledger lists."""
     if folder.name == "drawn" and (folder.parent / _PREDICTIONS).is_file():
         return True
-    is_run = "checkpoints" in names and "config.yaml" in names and not any(map(is_structural, names))
+    is_run = "checkpoints" in names and "config.yaml" in names and not any(map(is_dataset_part, names))
     # A command may have been told to write into a split's folder.
-    return is_run or (has_ledger and not names) or not (_MARKS.isdisjoint(names) or is_structural(folder.name))
+    return is_run or (has_ledger and not names) or not (_MARKS.isdisjoint(names) or is_dataset_part(folder.name))
 
 
 def _listed_outputs(folder: Path) -> set[str]:
@@ -109,14 +109,6 @@ def _listed_outputs(folder: Path) -> set[str]:
             with suppress(ValueError, TypeError, LookupError):  # a full disk may have cut the last line
                 names.add(str(json.loads(line)[0]).partition("/")[0])
     return names
-
-
-def is_image_name(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
-
-
-def is_camera_name(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in CAMERA_SUFFIXES
 
 
 def stem_of(name: str) -> str:

@@ -9,15 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from frcnn.datasets.findings import Kind
-from frcnn.datasets.layout.sources import Item, Site, Source, Survey
+from frcnn.datasets.layout.sources import Item, LabelSurvey, Site, Source
 from frcnn.datasets.layout.tree import stem_of
-from frcnn.datasets.vocabulary import is_background_folder, is_plain_split, is_structural, is_unlabelled_folder, role_of
+from frcnn.datasets.vocabulary import (
+    is_background_folder,
+    is_dataset_part,
+    is_plain_split,
+    is_unlabelled_folder,
+    role_of,
+)
 from frcnn.terminal import plural
 
 _FEW = 0.2  # of the images; where more have no label file, the labelling is probably unfinished
 
 
-def with_backgrounds(sources: list[Source], survey: Survey) -> list[Source]:
+def with_backgrounds(sources: list[Source], survey: LabelSurvey) -> list[Source]:
     """The sources, of which each folder of label files also gets the images without one that show no object."""
     backgrounds: dict[Source, tuple[Item, ...]] = defaultdict(tuple)
     for format_name in dict.fromkeys(source.format for source in sources if source.items):
@@ -102,7 +108,7 @@ def _separate_folders(site: Site, folders: dict[Source, list[Path]], unread: set
         homes[source.home, "train" if source.role in (None, "trainval") else source.role].add(source)
         for folder in own:
             top = next(
-                (each for each in site.steps_up(folder) if is_structural(each.name) or role_of(each.name)), folder
+                (each for each in site.steps_up(folder) if is_dataset_part(each.name) or role_of(each.name)), folder
             )
             if top != site.root:
                 tops[top].add(source)
