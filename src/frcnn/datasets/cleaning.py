@@ -182,12 +182,14 @@ class BoxCleaner:
 
     def _duplicates(self) -> np.ndarray:
         """(B,) the boxes that equal an earlier one."""
-        rows = np.flatnonzero(self.kept)
-        table = np.column_stack([self.images, self.labels.labels, self.labels.ignored, self.boxes])[rows]
-        # As bytes, which sort far sooner than rows of numbers. Adding 0 makes -0.0 the same as 0.0.
-        _, firsts = np.unique((table + 0).view(f"V{table.shape[1] * table.itemsize}"), return_index=True)
-        duplicates = self.kept.copy()
-        duplicates[rows[firsts]] = False
+        rows, columns = np.flatnonzero(self.kept), [self.labels.labels, self.labels.ignored, *self.boxes.T]
+        # Sorting by one mixed number brings equal rows together far sooner than sorting by seven.
+        weights = np.sqrt([2, 3, 5, 7, 11, 13]) * 1e-4
+        mixed = self.images + sum(column * weight for column, weight in zip(columns, weights, strict=True))
+        rows = rows[np.argsort(mixed[rows], kind="stable")]
+        are_equal = np.all([each[rows[:-1]] == each[rows[1:]] for each in (self.images, *columns)], axis=0)
+        duplicates = np.zeros_like(self.kept)
+        duplicates[rows[1:][are_equal]] = True
         return duplicates
 
     def _numbers(self, rows: slice = slice(None)) -> np.ndarray:
