@@ -8,7 +8,7 @@ import torch
 
 from frcnn import Detector
 from frcnn.datasets.dataset import open_dataset
-from frcnn.export.int8 import int8_content, outcome_table, side_by_side, spread
+from frcnn.export.int8 import evenly_spaced, int8_content, measure, measurement_table
 from frcnn.export.onnx_graph import checked_onnx
 from frcnn.inference.onnx_model import OnnxModel
 from frcnn.inference.pipeline import with_settings
@@ -59,7 +59,9 @@ def main() -> None:
     def exported(precision: str) -> bytes:
         if precision == "fp32":
             return checked_onnx(changed, None, for_int8=False)[0].SerializeToString()
-        return int8_content(changed, None, spread(splits["train"], options.calibration_images), options.keep_float)
+        return int8_content(
+            changed, None, evenly_spaced(splits["train"], options.calibration_images), options.keep_float
+        )
 
     for precision in options.precisions:
         file = options.cache and options.cache / f"{precision}.onnx"
@@ -68,15 +70,15 @@ def main() -> None:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         model = OnnxModel(content, name=precision, device="cpu")
-        detectors[f"ONNX Runtime, {precision}"] = Detector(model, model.card)
+        detectors[f"ONNX Runtime, {precision}"] = Detector(model, model.info)
         for rest in options.openvino:
-            detectors[f"OpenVINO, {precision} graph in {rest}"] = Detector(OpenVinoModel(content, rest), model.card)
+            detectors[f"OpenVINO, {precision} graph in {rest}"] = Detector(OpenVinoModel(content, rest), model.info)
 
-    catalog = spread(splits["val"], options.images)
-    outcomes = side_by_side(detectors, catalog, clock=CLOCKS[options.clock])
+    catalog = evenly_spaced(splits["val"], options.images)
+    measurements = measure(detectors, catalog, clock=CLOCKS[options.clock])
     cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     print(f"{len(catalog)} of {len(splits['val'])} validation images; {cpu}; {options.clock} time")
-    print(outcome_table(outcomes))
+    print(measurement_table(measurements))
 
 
 if __name__ == "__main__":

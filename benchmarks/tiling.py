@@ -15,7 +15,7 @@ from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.images import read_pil_image
 from frcnn.evaluation.metrics import score
-from frcnn.inference.candidate import detect_in_catalog
+from frcnn.inference.evaluator import detect_in_catalog
 from frcnn.reporting.summary import format_figure
 from frcnn.terminal import table
 

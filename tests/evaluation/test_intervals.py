@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.intervals import WORLDS, coverage, simulate
-from frcnn.evaluation.comparison import Contender, compare
+from frcnn.evaluation.comparison import ComparedModel, compare
 from frcnn.evaluation.intervals import ap_interval, resampled_ap
 from frcnn.evaluation.metrics import score
 from frcnn.evaluation.results import Results
@@ -48,7 +48,7 @@ def test_finding_a_few_objects_is_less_certain_than_finding_many():
 
 
 def compared(catalog, first: Results, second: Results):
-    return compare(catalog, Contender("first", first), Contender("second", second), max_detections=100)
+    return compare(catalog, ComparedModel("first", first), ComparedModel("second", second), max_detections=100)
 
 
 def test_a_model_does_not_differ_from_itself():
@@ -91,8 +91,8 @@ def test_one_image_more_may_be_noise():
 def test_a_class_that_one_model_never_had_is_named_and_the_others_are_compared_without_it():
     catalog = catalog_of([[(0, *BOX), (1, 100, 100, 150, 150)]] * 30)
     both = truth_as_results(catalog)
-    only_a = Contender("old", both.select(both.labels == 0), classes=["a"])
-    comparison = compare(catalog, only_a, Contender("new", both, classes=["b", "a"]), max_detections=100)
+    only_a = ComparedModel("old", both.select(both.labels == 0), classes=["a"])
+    comparison = compare(catalog, only_a, ComparedModel("new", both, classes=["b", "a"]), max_detections=100)
     assert [comparison[side]["unknown_classes"] for side in "AB"] == [["b"], []]
     assert comparison["difference"]["AP"]["value"] == 0.5
     assert comparison["shared_classes"]["AP"]["value"] == 0

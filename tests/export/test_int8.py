@@ -11,7 +11,7 @@ from frcnn import Detector
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.images import read_image
 from frcnn.export import int8
-from frcnn.export.int8 import Outcome, calibration_images
+from frcnn.export.int8 import Measurement, calibration_images
 from frcnn.export.onnx_graph import shifted_onnx
 from frcnn.runs.checkpoint import read_checkpoint
 from tests.conftest import run_frcnn
@@ -74,12 +74,12 @@ def test_the_metadata_says_how_it_was_made(exported, checkpoint):
     assert metadata["settings"]["rpn.test_proposals"] == 20
     assert metadata["precision"] == "int8"
     assert run_frcnn("--version").output == f"frcnn {metadata['frcnn_version']}\n"
-    assert Detector.load(exported[0]).card == Detector.load(checkpoint).card
+    assert Detector.load(exported[0]).info == Detector.load(checkpoint).info
 
 
 def test_a_large_loss_is_a_warning_with_a_remedy(checkpoint):
     def warning(ap, kept):
-        return int8.loss_warning(Outcome(0.5, 1, 1), Outcome(ap, 1, 1), read_checkpoint(checkpoint), kept)
+        return int8.loss_warning(Measurement(0.5, 1, 1), Measurement(ap, 1, 1), read_checkpoint(checkpoint), kept)
 
     assert warning(0.485, []) is None
     assert "loses 0.030 AP" in warning(0.47, [])
@@ -116,7 +116,7 @@ def test_a_tiled_transformer_keeps_its_tiles_and_the_parts_that_are_spared(frcnn
     for kept, is_quantised in (("[]", True), ("[vit,backbone,rpn,roi,edges]", False)):
         status, output = frcnn_cli(*export, "run_dir=run", f"keep_float={kept}")
         assert status == 0, output
-        assert Detector.load("a.onnx").card.tile == 64, output
+        assert Detector.load("a.onnx").info.tile == 64, output
         operators = operators_that_run("a.onnx", tmp_path)
         assert bool(operators["QGemm"]) == bool(operators["QLinearConv"]) == is_quantised
 

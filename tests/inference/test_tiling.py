@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision.ops import batched_nms, masks_to_boxes
 
-from frcnn.inference.tiling import detect_in_tiles, suppressed
+from frcnn.inference.tiling import detect_in_tiles, grid_nms
 from frcnn.model.structures import Detections
 
 
@@ -56,5 +56,5 @@ def test_comparing_only_neighbours_is_the_same_nms(seed):
     torch.manual_seed(seed)
     corners, sides = torch.rand(600, 2) * 200, 5 + torch.rand(600, 1) ** 3 * 150
     boxes, scores, labels = torch.cat([corners, corners + sides], 1), torch.rand(600), torch.randint(2, (600,))
-    kept = suppressed(Detections(boxes, scores, labels, boxes), 0.3, cell=40)
+    kept = grid_nms(Detections(boxes, scores, labels, boxes), 0.3, cell=40)
     assert torch.equal(kept.boxes, boxes[batched_nms(boxes, scores, labels, 0.3)])

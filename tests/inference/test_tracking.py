@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from frcnn import Detector, Prediction
-from frcnn.inference.card import Card
-from frcnn.inference.outputs import Tally
+from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.outputs import ObjectCounter
 from frcnn.inference.tracking import Tracker
 from frcnn.model.structures import Detections
 from tests.conftest import REPOSITORY
@@ -22,7 +22,7 @@ def frame(number, objects, *, source="a.mp4", rate=25, score=0.2):
 
 
 def test_each_object_keeps_one_id_from_its_first_frame_and_counts_once():
-    tracker, tally, ids = Tracker(THRESHOLDS), Tally(), {}
+    tracker, counter, ids = Tracker(THRESHOLDS), ObjectCounter(), {}
     for number in range(37):
         objects = {"bus": ("truck" if number == 9 else "bus", 3 * number), "car": ("car", 600 - 2 * number)}
         if 15 <= number < 20:
@@ -31,11 +31,11 @@ def test_each_object_keeps_one_id_from_its_first_frame_and_counts_once():
             objects["false alarm"] = ("car", 900)
         keys = sorted(objects, reverse=number % 2)
         found = tracker(frame(number, [objects[key] for key in keys]))
-        tally.add(found)
+        counter.add(found)
         for key, each in zip(keys, found.ids.tolist(), strict=True):
             ids.setdefault(key, set()).add(each)
     assert ids == {"bus": {1}, "car": {2}, "false alarm": {3}}
-    assert str(tally) == "Objects: 2 (bus 1, car 1), tracked through 70 detections."
+    assert str(counter) == "Objects: 2 (bus 1, car 1), tracked through 70 detections."
 
 
 @pytest.mark.parametrize("rate", [0.2, 1e9])
@@ -68,15 +68,15 @@ def test_a_stream_gives_the_tracker_the_weak_boxes(tmp_path):
             return [Detections(box, torch.tensor([next(self.scores)]), label, torch.zeros(1, 0))]
 
     write_video(tmp_path / "a.mp4", range(6))
-    detector = Detector(Flickering(), Card(("bus",), (1,), 0.5, 100, 0.01, 0.5))
+    detector = Detector(Flickering(), ModelInfo(("bus",), (1,), 0.5, 100, 0.01, 0.5))
     assert [found.ids.tolist() for found in detector.stream(tmp_path / "a.mp4", track=True)] == [[1], []] * 3
 
 
 def test_without_tracking_the_summary_does_not_call_detections_objects():
-    tally = Tally()
+    counter = ObjectCounter()
     for number in range(3):
-        tally.add(frame(number, [("bus", 0)]))
-    assert str(tally).startswith("Detections over all frames: 3 (bus 3); track=true")
+        counter.add(frame(number, [("bus", 0)]))
+    assert str(counter).startswith("Detections over all frames: 3 (bus 3); track=true")
 
 
 def test_the_documented_example_counts_a_crossing(monkeypatch, capsys):

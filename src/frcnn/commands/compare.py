@@ -33,30 +33,30 @@ Keys:
 
 
 def run(job: Job[CompareSettings], backbone: "nn.Module | None" = None) -> dict[str, Any]:
-    from frcnn.evaluation.comparison import Contender, compare
+    from frcnn.evaluation.comparison import ComparedModel, compare
     from frcnn.evaluation.metrics import objects_by_image
-    from frcnn.inference.candidate import Candidate
+    from frcnn.inference.evaluator import Evaluator
     from frcnn.reporting import summary
     from frcnn.reporting.report import write_comparison
     from frcnn.runs.outputs import output_folder
 
     jobs = _one_job_each(job)
     out = output_folder(job.settings, "compare")
-    first, second = (Candidate.open(each, backbone) for each in jobs)
+    first, second = (Evaluator.open(each, backbone) for each in jobs)
     split = (second if second.state and not first.state else first).open_split(out)
     out.guard.add_inputs([first.file, second.file])
     out.claim(out.path / "compare.json", out.path / "report.html")
     if first.detector:
         out.open()  # what can fail does so before the work; so a results file, which comes second, is read first
-    b, a = (Contender(each.name, each.results(split), each.classes) for each in (second, first))
+    b, a = (ComparedModel(each.name, each.results(split), each.classes) for each in (second, first))
 
     catalog, caps, warnings, about = split.catalog, [], [], {"Data": split.describe()}
-    for side, candidate, contender in (("A", first, a), ("B", second, b)):
-        caps.append(candidate.scoring_cap(catalog, contender.results))
-        warnings += candidate.score_warnings(split)
+    for side, evaluator, model in (("A", first, a), ("B", second, b)):
+        caps.append(evaluator.scoring_cap(catalog, model.results))
+        warnings += evaluator.score_warnings(split)
         if crowded := int((objects_by_image(catalog) > caps[-1]).sum()):
             warnings.append(f"{side}: {summary.cap_warning(crowded, caps[-1])}")
-        about |= {f"{side}: {name.lower()}": text for name, text in candidate.about().items()}
+        about |= {f"{side}: {name.lower()}": text for name, text in evaluator.about().items()}
     compared = compare(catalog, a, b, max_detections=max(caps))
     out.write_json("compare.json", compared)
     write_comparison(
@@ -70,7 +70,7 @@ def run(job: Job[CompareSettings], backbone: "nn.Module | None" = None) -> dict[
 
 def _one_job_each(job: Job[CompareSettings]) -> list[Job[ScoresSplit]]:
     """A's and B's, with the checkpoints before the results files."""
-    from frcnn.inference.candidate import FOR_MODELS
+    from frcnn.inference.evaluator import FOR_MODELS
 
     settings = job.settings
     models, files = (

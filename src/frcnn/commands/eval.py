@@ -38,7 +38,7 @@ Keys:
 def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str, Any]:
     from frcnn.evaluation.metrics import score, with_details
     from frcnn.evaluation.results_file import write_results
-    from frcnn.inference.candidate import Candidate
+    from frcnn.inference.evaluator import Evaluator
     from frcnn.reporting import summary
     from frcnn.reporting.report import write_report
     from frcnn.runs.outputs import output_folder
@@ -50,23 +50,23 @@ def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str
             "Give ckpt_path=best or ckpt_path=FILE; or else detections=FILE with data.val=FILE."
         )
     out = output_folder(settings, "eval")
-    candidate = Candidate.open(job, backbone)
-    split = candidate.open_split(out)
+    evaluator = Evaluator.open(job, backbone)
+    split = evaluator.open_split(out)
     out.claim(out.path / "metrics.json")
-    if candidate.detector:  # what can fail does so before the work
-        candidate.detector.card.chosen_threshold(settings.threshold)
+    if evaluator.detector:  # what can fail does so before the work
+        evaluator.detector.info.chosen_threshold(settings.threshold)
         out.claim(out.path / "detections.json", out.path / "report.html")
         out.open()
 
-    catalog, results = split.catalog, candidate.results(split)
-    metrics = score(catalog, results, max_detections=candidate.scoring_cap(catalog, results))
-    threshold = candidate.threshold(settings.threshold, catalog, results)
+    catalog, results = split.catalog, evaluator.results(split)
+    metrics = score(catalog, results, max_detections=evaluator.scoring_cap(catalog, results))
+    threshold = evaluator.threshold(settings.threshold, catalog, results)
     wanted = {"recall": settings.min_recall, "precision": settings.min_precision}
     metrics = with_details(metrics, catalog, results, threshold=threshold, wanted=wanted)
     out.write_json("metrics.json", metrics)
-    warnings = candidate.score_warnings(split)
+    warnings = evaluator.score_warnings(split)
     summary.say_scores(metrics, warnings)
-    if candidate.detector is None:
+    if evaluator.detector is None:
         terminal.say(f"\nAll figures: {shell.short_path(out.path / 'metrics.json')}")
         return metrics
 
@@ -76,12 +76,12 @@ def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str
         catalog=catalog,
         results=results,
         metrics=metrics,
-        history=candidate.state.history if candidate.state else [],
-        title=f"{candidate.name} on {split.name}",
-        about=candidate.about() | {"Scored on": split.describe()},
+        history=evaluator.state.history if evaluator.state else [],
+        title=f"{evaluator.name} on {split.name}",
+        about=evaluator.about() | {"Scored on": split.describe()},
         warnings=warnings,
         write=out.write,
     )
     terminal.say(f"\nReport: {shell.short_path(out.path / 'report.html')}, beside metrics.json and detections.json")
-    terminal.say(f"Next: {shell.command('predict', ckpt_path=candidate.file, source=catalog.path(0))}")
+    terminal.say(f"Next: {shell.command('predict', ckpt_path=evaluator.file, source=catalog.path(0))}")
     return metrics

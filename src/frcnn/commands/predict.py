@@ -40,7 +40,7 @@ Keys:
 
 def run(job: Job[PredictSettings]) -> None:
     from frcnn.inference.loading import load_detector
-    from frcnn.inference.outputs import Outputs, earlier_outputs
+    from frcnn.inference.outputs import PredictionWriter, earlier_outputs
     from frcnn.inference.sources import find_sources
     from frcnn.reporting.summary import describe_threshold
     from frcnn.runs.description import announced_checkpoint
@@ -59,17 +59,17 @@ def run(job: Job[PredictSettings]) -> None:
 
     detector = load_detector(file, settings)
     detector.batch_size = settings.batch_size or detector.batch_size
-    threshold, floor = detector.card.chosen_threshold(settings.threshold), detector.card.score_floor
-    query = detector.query(
+    threshold, floor = detector.info.chosen_threshold(settings.threshold), detector.info.score_floor
+    options = detector.check_options(
         threshold=threshold, classes=settings.classes, tile=settings.tile, tile_overlap=settings.tile_overlap
     )
     stream = detector.open_stream(
-        sources, query, every_n_frames=settings.every_n_frames, retries=settings.retries, track=settings.track
+        sources, options, every_n_frames=settings.every_n_frames, retries=settings.retries, track=settings.track
     )
-    outputs = Outputs(out, sources, detector.card, draw=settings.draw, labels=settings.labels)
+    outputs = PredictionWriter(out, sources, detector.info, draw=settings.draw, labels=settings.labels)
 
     terminal.say(f"Detecting with {shell.short_path(file)} at {describe_threshold(threshold)}.")
-    if any(0 < each < floor for each in query.thresholds.tolist()):
+    if any(0 < each < floor for each in options.thresholds.tolist()):
         terminal.warn(f"this model gives no scores below {floor}; model.score_floor changes that.")
     outputs.write(stream.results_with_progress(), depth=detector.batch_size + 1)
     stream.check_complete()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from frcnn.datasets.formats.writers import LabelFolder
     from frcnn.evaluation.results import Results
     from frcnn.evaluation.suspects import Suspect
-    from frcnn.inference.candidate import Split
+    from frcnn.inference.evaluator import Split
     from frcnn.runs.outputs import OutputFolder
     from frcnn.training.parts import Parts
 
@@ -62,7 +62,7 @@ def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
     from frcnn.datasets.formats.writers import LabelFolder
     from frcnn.evaluation.metrics import cap_for_results, score, with_details
     from frcnn.evaluation.suspects import find_suspects
-    from frcnn.inference.candidate import Candidate, Split
+    from frcnn.inference.evaluator import Evaluator, Split
     from frcnn.reporting import summary
     from frcnn.reporting.report import write_review
     from frcnn.runs.outputs import output_folder
@@ -71,7 +71,7 @@ def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
     _check_keys(job)
     out = output_folder(settings, "review")
     conversion = LabelFolder(out, settings.labels) if settings.labels else None
-    judge = None if settings.folds else Candidate.open(_as_eval(job), parts.backbone if parts else None)
+    judge = None if settings.folds else Evaluator.open(_as_eval(job), parts.backbone if parts else None)
     split = judge.open_split(out) if judge else Split.for_folds(settings.split or "train", settings.data.plain)
     whole = split.whole_dataset() if conversion else split.dataset
     out.guard.add_inputs(whole.inputs())

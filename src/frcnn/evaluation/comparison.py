@@ -16,7 +16,7 @@ Comparison = dict[str, Any]
 _IMAGES_LISTED = 8
 
 
-class Contender(NamedTuple):
+class ComparedModel(NamedTuple):
     name: str
     results: Results
     classes: Sequence[str] | None = None  # those that the model knows; of a results file, its detections tell
@@ -35,18 +35,18 @@ class Contender(NamedTuple):
         return analysis.above(threshold), threshold
 
 
-def compare(catalog: Catalog, first: Contender, second: Contender, *, max_detections: int) -> Comparison:
+def compare(catalog: Catalog, first: ComparedModel, second: ComparedModel, *, max_detections: int) -> Comparison:
     """Differences are B, the second, less A."""
     scenes, models = scene_numbers(catalog), [first.results, second.results]
     a, b = resampled = resampled_ap(catalog, models, max_detections=max_detections, scenes=scenes)
     scene_count = len(np.unique(scenes))
     box_images, objects = catalog.box_images(), catalog.class_counts()
     sides, mistakes, is_shared = {}, [], objects > 0
-    for side, contender, figures in zip("AB", (first, second), resampled, strict=True):
-        kept, threshold = contender.at_best_threshold(catalog)
-        unknown = contender.unknown_classes(catalog)
+    for side, model, figures in zip("AB", (first, second), resampled, strict=True):
+        kept, threshold = model.at_best_threshold(catalog)
+        unknown = model.unknown_classes(catalog)
         sides[side] = {
-            "name": contender.name,
+            "name": model.name,
             "threshold": threshold,
             "unknown_classes": [catalog.classes[label] for label in np.flatnonzero(unknown)],
             **{name: ap_interval(figures[name], catalog, scene_count) for name in FIGURES},

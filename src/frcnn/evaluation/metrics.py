@@ -17,7 +17,7 @@ from frcnn.evaluation.thresholds import (
     by_label,
     default_threshold,
     figures_at,
-    rescuing_threshold,
+    lower_threshold,
     threshold_for,
 )
 
@@ -101,7 +101,7 @@ def _silenced_classes(analysis: Analysis, threshold: Threshold) -> dict[str, flo
     classes, silenced = analysis.catalog.classes, {}
     for label, own in enumerate(by_label(threshold, classes).tolist()):
         curve = analysis.f1_curve(label)
-        if not curve.recall[curve.scores >= own].any() and (lower := rescuing_threshold(curve, own)) is not None:
+        if not curve.recall[curve.scores >= own].any() and (lower := lower_threshold(curve, own)) is not None:
             silenced[classes[label]] = lower
     return silenced
 

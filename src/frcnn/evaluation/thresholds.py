@@ -70,7 +70,7 @@ def default_threshold(analysis: Analysis) -> Threshold:
     has_learnt = analysis.f1_curve().f1.max(initial=0) >= _LEARNT_F1
     for label, (name, objects) in enumerate(zip(analysis.catalog.classes, analysis.objects, strict=True)):
         curve = analysis.f1_curve(label)
-        own = rescuing_threshold(curve, common)
+        own = lower_threshold(curve, common)
         if own is None and has_learnt and objects < _FEWEST_OBJECTS and not (curve.scores >= common).any():
             # Validation cannot tell whether the class was learnt, but it does show where its false boxes begin.
             own = round(float(max(_ABOVE_FALSE * curve.scores.max(initial=0), _LOWEST_SHARE * common)), 3)
@@ -79,7 +79,7 @@ def default_threshold(analysis: Analysis) -> Threshold:
     return dict.fromkeys(analysis.catalog.classes, common) | lower if lower else common
 
 
-def rescuing_threshold(curve: Curve, threshold: float) -> float | None:
+def lower_threshold(curve: Curve, threshold: float) -> float | None:
     """The lower threshold that a class needs; None if `threshold` serves it, or if a lower one would flood."""
     kept = int((curve.scores >= threshold).sum())
     usable = curve.f1 * (curve.precision >= _LEAST_PRECISION) * (curve.scores < threshold)

@@ -29,10 +29,10 @@ from frcnn.evaluation.results import Results, class_places, relabelled
 from frcnn.export.agreement import check_nothing_found
 from frcnn.export.onnx_graph import add_metadata, checked_onnx, shifted_onnx
 from frcnn.files import write_file
-from frcnn.inference.candidate import model_data, where_it_was
-from frcnn.inference.card import Card
 from frcnn.inference.detector import Detector
+from frcnn.inference.evaluator import model_data, where_it_was
 from frcnn.inference.loading import tune_process
+from frcnn.inference.model_info import ModelInfo
 from frcnn.inference.onnx_model import INPUT, OnnxModel
 from frcnn.model.structures import Detections
 from frcnn.runs.checkpoint import Checkpoint, RunState, peek_state
@@ -55,7 +55,7 @@ _FLOAT, _INT8 = "PyTorch, fp32", "ONNX Runtime, int8"
 _WARNED_LOSS = 0.02  # of AP
 
 
-class Outcome(NamedTuple):
+class Measurement(NamedTuple):
     ap: float
     ap50: float
     milliseconds: float  # the median image's, from decoded pixels to detections
@@ -74,9 +74,9 @@ def check_settings(job: Job[ExportSettings]) -> None:
         raise UserError(f"{unused[0]} is for quantising.\nAdd precision=int8, or leave it out.")
 
 
-def open_int8_data(job: Job[ExportSettings], source: Path, card: Card, guard: Guard) -> Int8Data:
+def open_int8_data(job: Job[ExportSettings], source: Path, info: ModelInfo, guard: Guard) -> Int8Data:
     """From the checkpoint's own data, unless the job names other data."""
-    data, is_own = model_data(job, peek_state(source), card)
+    data, is_own = model_data(job, peek_state(source), info)
     only_val = data["root"] is None and data["train"] is None and data["val"] is not None
     with where_it_was(data, is_own):
         dataset = open_dataset(data, splits=("val",) if only_val else ("train", "val"))
@@ -85,7 +85,9 @@ def open_int8_data(job: Job[ExportSettings], source: Path, card: Card, guard: Gu
     if only_val:
         terminal.warn("calibrating on the validation images, which flatters the score. data.train=FILE names others.")
     calibration, validation = dataset.splits["val" if only_val else "train"], dataset.splits["val"]
-    return Int8Data(spread(calibration, job.settings.calibration_images), spread(validation, job.settings.val_images))
+    return Int8Data(
+        evenly_spaced(calibration, job.settings.calibration_images), evenly_spaced(validation, job.settings.val_images)
+    )
 
 
 def export_int8(
@@ -95,12 +97,12 @@ def export_int8(
     content = int8_content(checkpoint, backbone, data.calibration, keep_float)
     model = OnnxModel(content, name=str(file), device="cpu")
     original = Detector.from_checkpoint(checkpoint, device="cpu", backbone=backbone)
-    outcomes = side_by_side({_FLOAT: original, _INT8: Detector(model, model.card)}, data.validation)
+    measurements = measure({_FLOAT: original, _INT8: Detector(model, model.info)}, data.validation)
     write_file(file, content)
     threads = terminal.plural(torch.get_num_threads(), "thread")
     report = f"On {terminal.plural(len(data.validation), 'validation image')}, with {threads} of this CPU:"
-    terminal.say(f"{report}\n{outcome_table(outcomes)}")
-    if warning := loss_warning(outcomes[_FLOAT], outcomes[_INT8], checkpoint, keep_float):
+    terminal.say(f"{report}\n{measurement_table(measurements)}")
+    if warning := loss_warning(measurements[_FLOAT], measurements[_INT8], checkpoint, keep_float):
         terminal.warn(warning)
 
 
@@ -108,7 +110,7 @@ def int8_content(checkpoint: Checkpoint, backbone: nn.Module | None, catalog: Ca
     model, checked = checked_onnx(checkpoint, backbone, for_int8="roi" not in keep_float)
     terminal.say(f"{checked}\nQuantising, with {terminal.plural(len(catalog), 'calibration image')} ...")
     model = quantised(
-        model, calibration_images(catalog, tile=Card.from_checkpoint(checkpoint).tile), keep_float=keep_float
+        model, calibration_images(catalog, tile=ModelInfo.from_checkpoint(checkpoint).tile), keep_float=keep_float
     )
     add_metadata(model, checkpoint, precision="int8")
     content: bytes = model.SerializeToString()
@@ -116,7 +118,7 @@ def int8_content(checkpoint: Checkpoint, backbone: nn.Module | None, catalog: Ca
     return content
 
 
-def loss_warning(original: Outcome, int8: Outcome, checkpoint: Checkpoint, keep_float: list[str]) -> str | None:
+def loss_warning(original: Measurement, int8: Measurement, checkpoint: Checkpoint, keep_float: list[str]) -> str | None:
     if original.ap - int8.ap <= _WARNED_LOSS:
         return None
     settings = RunState.of(checkpoint).config["model"]
@@ -199,14 +201,14 @@ def calibration_images(catalog: Catalog, *, tile: int | None) -> Iterator[np.nda
             bar.advance()
 
 
-def spread(catalog: Catalog, count: int) -> Catalog:
+def evenly_spaced(catalog: Catalog, count: int) -> Catalog:
     """At most `count` images, from all over it."""
     return catalog.select(np.linspace(0, len(catalog), min(count, len(catalog)), endpoint=False).astype(int))
 
 
-def side_by_side(
+def measure(
     detectors: Mapping[str, Detector], catalog: Catalog, *, clock: Callable[[], float] = time.perf_counter
-) -> dict[str, Outcome]:
+) -> dict[str, Measurement]:
     """They take turns image by image, so that a slow moment of the machine falls on all alike."""
     first = next(iter(detectors.values()))
     places = class_places(first.classes, catalog.classes)
@@ -222,19 +224,19 @@ def side_by_side(
                 found[name][index] = detections._replace(features=detections.features[:, :0].clone())
             bar.advance()
 
-    def outcome(name: str) -> Outcome:
+    def measurement(name: str) -> Measurement:
         results = relabelled(Results.from_detections(found[name]), places)
-        metrics = score(catalog, results, max_detections=first.card.max_detections)
-        return Outcome(metrics["AP"] or 0.0, metrics["AP50"] or 0.0, 1000 * statistics.median(seconds[name]))
+        metrics = score(catalog, results, max_detections=first.info.max_detections)
+        return Measurement(metrics["AP"] or 0.0, metrics["AP50"] or 0.0, 1000 * statistics.median(seconds[name]))
 
-    return {name: outcome(name) for name in detectors}
+    return {name: measurement(name) for name in detectors}
 
 
-def outcome_table(outcomes: Mapping[str, Outcome]) -> str:
+def measurement_table(measurements: Mapping[str, Measurement]) -> str:
     """Speed is against the first."""
-    usual = next(iter(outcomes.values())).milliseconds
+    usual = next(iter(measurements.values())).milliseconds
     rows = [
         [name, f"{ap:.3f}", f"{ap50:.3f}", f"{ms:.0f}", f"{usual / ms:.2f}"]
-        for name, (ap, ap50, ms) in outcomes.items()
+        for name, (ap, ap50, ms) in measurements.items()
     ]
     return terminal.table(["", "AP", "AP50", "ms an image", "x as fast"], rows)

@@ -17,10 +17,10 @@ from frcnn import terminal
 from frcnn.data.tiles import OVERLAP, SMALLEST_TILE
 from frcnn.errors import UserError
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, by_label
-from frcnn.inference.card import Card
 from frcnn.inference.live import RETRIES
+from frcnn.inference.model_info import ModelInfo
 from frcnn.inference.onnx_model import OnnxModel, is_onnx
-from frcnn.inference.prediction import KeptImage, Prediction, Query, known_classes
+from frcnn.inference.prediction import DetectOptions, KeptImage, Prediction, known_classes
 from frcnn.inference.sources import ImageLike, Source, find_sources, to_pixels
 from frcnn.inference.streaming import Stream
 from frcnn.model.structures import Detections
@@ -44,9 +44,9 @@ class Detector:
     >>> found.names, found.scores, found.boxes
     """
 
-    def __init__(self, model: "Pipeline | OnnxModel", card: Card) -> None:
+    def __init__(self, model: "Pipeline | OnnxModel", info: ModelInfo) -> None:
         self._model = model
-        self.card = card
+        self.info = info
         on_gpu = isinstance(model, nn.Module) and next(model.parameters()).is_cuda
         self.batch_size = _GPU_BATCH if on_gpu else 1  # images of a list or a stream in one pass
         self._has_warned = False  # of the cap
@@ -88,7 +88,7 @@ class Detector:
             key = given[0] if given[0] in ("size", "proposals") else f"model.{given[0]}"
             raise UserError(f"{given[0]} is fixed inside {file}.\nExport the checkpoint again with {key}.")
         model = OnnxModel.load(file, device=str(device))
-        return cls(model, model.card)
+        return cls(model, model.info)
 
     @classmethod
     def from_checkpoint(
@@ -97,21 +97,21 @@ class Detector:
         from frcnn.inference.pipeline import Pipeline
 
         pipeline = Pipeline.from_checkpoint(checkpoint, backbone).to(_available(device))
-        return cls(pipeline, Card.from_checkpoint(checkpoint))
+        return cls(pipeline, ModelInfo.from_checkpoint(checkpoint))
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.card.classes
+        return self.info.classes
 
     @property
     def threshold(self) -> Threshold:
         """The score threshold that had the best F1 in validation, unless the model was exported with another."""
-        return self.card.threshold
+        return self.info.threshold
 
     @property
     def class_thresholds(self) -> dict[str, float] | None:
         """What threshold="per_class" stands for; None if the model was not validated."""
-        return self.card.class_thresholds
+        return self.info.class_thresholds
 
     @overload
     def __call__(  # type: ignore[overload-overlap]  # a str is a sequence too
@@ -155,19 +155,19 @@ class Detector:
         large image in squares of that many pixels. It defaults to the tiles that the model was trained on, if any; 0
         looks at the image whole.
         """
-        query = self.query(
+        options = self.check_options(
             threshold=threshold, classes=classes, features=features, tile=tile, tile_overlap=tile_overlap
         )
         listed = images if isinstance(images, list | tuple) else [images]
         predictions: list[Prediction] = []
         for start in range(0, len(listed), self.batch_size):
-            predictions += self.predict_batch(listed[start : start + self.batch_size], query)
+            predictions += self.predict_batch(listed[start : start + self.batch_size], options)
         if (
             not self._has_warned
             and (capped := next((found for found in predictions if found.capped), None)) is not None
         ):
             terminal.warn(
-                f"{self.card.cap_warning(capped.source or 'an image')} Prediction.capped marks each such image."
+                f"{self.info.cap_warning(capped.source or 'an image')} Prediction.capped marks each such image."
             )
             self._has_warned = True
         return predictions if listed is images else predictions[0]
@@ -193,15 +193,14 @@ class Detector:
             kind = type(odd[0]).__name__
             raise TypeError(f"a source is a path, an address or a camera's index; call the detector on a {kind}")
         sources = find_sources([os.path.expanduser(str(place)) for place in places])  # noqa: PTH111 (Path breaks a //)
-        query = self.query(**options)
-        return self.open_stream(
-            sources, query, track=track, every_n_frames=every_n_frames, retries=retries
-        ).predictions()
+        checked = self.check_options(**options)
+        stream = self.open_stream(sources, checked, track=track, every_n_frames=every_n_frames, retries=retries)
+        return stream.predictions()
 
-    def open_stream(self, sources: Sequence[Source], query: Query, **options: Any) -> Stream:
-        return Stream(sources, self.predict_batch, query, self.card, batch_size=self.batch_size, **options)
+    def open_stream(self, sources: Sequence[Source], options: DetectOptions, **reading: Any) -> Stream:
+        return Stream(sources, self.predict_batch, options, self.info, batch_size=self.batch_size, **reading)
 
-    def query(
+    def check_options(
         self,
         *,
         threshold: AskedThreshold = None,
@@ -209,9 +208,9 @@ class Detector:
         features: bool = False,
         tile: int | None = None,
         tile_overlap: float | None = None,
-    ) -> Query:
+    ) -> DetectOptions:
         """Check the options of a call, and fill in the model's own."""
-        thresholds = torch.from_numpy(by_label(self.card.chosen_threshold(threshold), self.classes)).double()
+        thresholds = torch.from_numpy(by_label(self.info.chosen_threshold(threshold), self.classes)).double()
         if classes is not None:
             wanted = known_classes(classes, self.classes)
             thresholds[[name not in wanted for name in self.classes]] = torch.inf
@@ -219,16 +218,16 @@ class Detector:
             raise UserError("an .onnx file gives no feature vectors.\nLoad the checkpoint that it was exported from.")
         if tile_overlap is None:
             tile_overlap = OVERLAP if tile is None else _OVERLAP_OF_OTHER_TILES
-        tile = self.card.tile if tile is None else tile
+        tile = self.info.tile if tile is None else tile
         if tile and (tile < SMALLEST_TILE or not 0 <= tile_overlap < 1):
             raise UserError(f"tile must be {SMALLEST_TILE} pixels or more, and tile_overlap from 0 to below 1.")
-        return Query(thresholds, tile, tile_overlap, features)
+        return DetectOptions(thresholds, tile, tile_overlap, features)
 
-    def predict_batch(self, images: Sequence[ImageLike], query: Query) -> list[Prediction]:
-        batch = [to_pixels(image, self.card.pixel_range) for image in images]
-        least_scores = query.thresholds if query.weak_thresholds is None else query.weak_thresholds
+    def predict_batch(self, images: Sequence[ImageLike], options: DetectOptions) -> list[Prediction]:
+        batch = [to_pixels(image, self.info.pixel_range) for image in images]
+        least_scores = options.thresholds if options.weak_thresholds is None else options.weak_thresholds
         predictions = []
-        for image, pixels, (found, cut_at) in zip(images, batch, self._search(batch, query), strict=True):
+        for image, pixels, (found, cut_at) in zip(images, batch, self._search(batch, options), strict=True):
             kept = found.scores.double() >= least_scores[found.labels]
             boxes, scores, labels, vectors = (field[kept] for field in found)
             prediction = Prediction(
@@ -236,10 +235,10 @@ class Detector:
                 scores=scores,
                 labels=labels,
                 names=[self.classes[label] for label in labels.tolist()],
-                features=vectors if query.features else None,
+                features=vectors if options.features else None,
                 source=os.fspath(image) if isinstance(image, str | os.PathLike) else None,
                 classes=self.classes,
-                capped=bool(cut_at >= query.thresholds.min()),
+                capped=bool(cut_at >= options.thresholds.min()),
                 _image=KeptImage(pixels),
             )
             predictions.append(prediction)
@@ -247,14 +246,14 @@ class Detector:
 
     def detections(self, pixels: Tensor, *, tile: int | None = None, tile_overlap: float | None = None) -> Detections:
         """Everything down to the score floor, for (3, H, W) uint8 pixels."""
-        [(found, _)] = self._search([pixels], self.query(tile=tile, tile_overlap=tile_overlap))
+        [(found, _)] = self._search([pixels], self.check_options(tile=tile, tile_overlap=tile_overlap))
         return found
 
     @torch.no_grad()
-    def _search(self, batch: list[Tensor], query: Query) -> list[tuple[Detections, float]]:
+    def _search(self, batch: list[Tensor], options: DetectOptions) -> list[tuple[Detections, float]]:
         """Each image's detections, and the score at which the cap cut them off."""
-        if query.tile:
-            return [self._search_tiles(pixels, query.tile, query.overlap) for pixels in batch]
+        if options.tile:
+            return [self._search_tiles(pixels, options.tile, options.overlap) for pixels in batch]
         return [(found, self._cut_at(found)) for found in self._model.batch(batch)]
 
     def _search_tiles(self, pixels: Tensor, tile: int, overlap: float) -> tuple[Detections, float]:
@@ -268,10 +267,10 @@ class Detector:
                 cuts.append(self._cut_at(found))
             return found
 
-        return detect_in_tiles(detect, pixels, tile=tile, overlap=overlap, nms_iou=self.card.nms_iou), max(cuts)
+        return detect_in_tiles(detect, pixels, tile=tile, overlap=overlap, nms_iou=self.info.nms_iou), max(cuts)
 
     def _cut_at(self, found: Detections) -> float:
-        return found.scores.min().item() if len(found.scores) >= self.card.max_detections else -math.inf
+        return found.scores.min().item() if len(found.scores) >= self.info.max_detections else -math.inf
 
 
 def _available(device: str | torch.device) -> torch.device:

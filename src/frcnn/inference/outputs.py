@@ -15,11 +15,11 @@ from typing import TypeVar
 
 from frcnn import shell, terminal
 from frcnn.files import UniqueNames
-from frcnn.inference.card import Card
-from frcnn.inference.labelling import LabelSet
+from frcnn.inference.labelling import LabelWriter
+from frcnn.inference.model_info import ModelInfo
 from frcnn.inference.prediction import Prediction, drawn_on
 from frcnn.inference.sources import Source
-from frcnn.inference.streaming import Result, Shot
+from frcnn.inference.streaming import InputImage, Result
 from frcnn.inference.video import VideoWriter
 from frcnn.runs.outputs import OutputFolder
 
@@ -38,16 +38,16 @@ def earlier_outputs(folder: Path) -> set[Path]:
     return set(filter(out.wrote, out.listed()))
 
 
-class Outputs:
+class PredictionWriter:
     def __init__(
-        self, out: OutputFolder, sources: Sequence[Source], card: Card, *, draw: bool, labels: str | None
+        self, out: OutputFolder, sources: Sequence[Source], info: ModelInfo, *, draw: bool, labels: str | None
     ) -> None:
         self._out, self._draw = out, draw
         self._names = UniqueNames()
         self._drawings = {source: self._drawn_file(source, _suffixes(source)) for source in sources if draw}
         out.claim(out.path / PREDICTIONS, *self._drawings.values())
-        self._labels = LabelSet(out, labels, card) if labels else None
-        self._tally = Tally()
+        self._labels = LabelWriter(out, labels, info) if labels else None
+        self._counter = ObjectCounter()
         self._started = time.monotonic()
         self._count = 0
 
@@ -68,8 +68,8 @@ class Outputs:
                 stack.callback(self._labels.write)
             for source, own in itertools.groupby(results, lambda result: result[0].source):
                 if not self._draw:
-                    for shot, found in own:
-                        self._record(shot, found)
+                    for item, found in own:
+                        self._record(item, found)
                 elif source.is_video:
                     self._write_video(source, own)
                 else:
@@ -82,29 +82,29 @@ class Outputs:
             check = shell.command("check", **{"data.root": self._out.path / self._labels.kind})
             labels = f"\nOnce the labels are corrected, check them with: {check}"
         return (
-            f"Images: {self._count}, in {time.monotonic() - self._started:.1f} s. {self._tally}\n"
+            f"Images: {self._count}, in {time.monotonic() - self._started:.1f} s. {self._counter}\n"
             f"Wrote {', '.join(written)} in {shell.short_path(self._out.path)}{labels}"
         )
 
-    def _write_image(self, shot: Shot, found: Prediction) -> None:
-        self._record(shot, found)
-        file = self._drawings[shot.source]
-        if max(shot.image.size) > _LARGEST_JPEG_SIDE and file.suffix.lower() != ".png":
-            file = self._drawn_file(shot.source, (".png",))
+    def _write_image(self, item: InputImage, found: Prediction) -> None:
+        self._record(item, found)
+        file = self._drawings[item.source]
+        if max(item.image.size) > _LARGEST_JPEG_SIDE and file.suffix.lower() != ".png":
+            file = self._drawn_file(item.source, (".png",))
         encoded = io.BytesIO()  # given a file, Pillow's JPEG encoder overlooks a write that is cut short
         kind = "PNG" if file.suffix.lower() == ".png" else "JPEG"
-        drawn_on(shot.image, found).save(encoded, kind, quality=90, subsampling=0, compress_level=3)
+        drawn_on(item.image, found).save(encoded, kind, quality=90, subsampling=0, compress_level=3)
         self._out.write(file, encoded.getvalue())
 
     def _write_video(self, source: Source, results: Iterator[Result]) -> None:
         first = next(results)
         file = self._out.writing(self._drawings[source])
         with closing(VideoWriter(file, rate=first[0].rate, pixel_aspect=first[0].pixel_aspect)) as writer:
-            for shot, found in itertools.chain([first], results):
-                self._record(shot, found)
-                writer.write(drawn_on(shot.image, found), shot.time or 0.0)
+            for item, found in itertools.chain([first], results):
+                self._record(item, found)
+                writer.write(drawn_on(item.image, found), item.time or 0.0)
 
-    def _record(self, shot: Shot, found: Prediction) -> None:
+    def _record(self, item: InputImage, found: Prediction) -> None:
         detections = [
             {"label": name, "score": round(score, 6), "box": [round(value, 3) for value in box]}
             for name, score, box in zip(found.names, found.scores.tolist(), found.boxes.tolist(), strict=True)
@@ -112,12 +112,12 @@ class Outputs:
         if found.ids is not None:
             detections = [each | {"id": number} for each, number in zip(detections, found.ids.tolist(), strict=True)]
         line = {"source": found.source, "frame": found.frame, "time": found.time and round(found.time, 6)}
-        size = {"width": shot.image.width, "height": shot.image.height}
+        size = {"width": item.image.width, "height": item.image.height}
         self._add_line(json.dumps(line | size | {"detections": detections}))
         self._count += 1
-        self._tally.add(found)
+        self._counter.add(found)
         if self._labels:
-            self._labels.add(shot.source, shot.frame, shot.image, found)
+            self._labels.add(item.source, item.frame, item.image, found)
 
     def _drawn_file(self, source: Source, suffixes: tuple[str, ...]) -> Path:
         """At the source's place in its tree; the first of `suffixes` is added unless the name has one of them."""
@@ -131,7 +131,7 @@ def _suffixes(source: Source) -> tuple[str, ...]:
     return (".png",) if source.name.suffix.lower() == ".png" else _JPEG_SUFFIXES
 
 
-class Tally:
+class ObjectCounter:
     """The line that says what was found."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ _KEPT_IMAGES, _KEPT_BYTES = 1000, 256 << 20
 _NOTEBOOK_SIZE = (1280, 1280)
 
 
-class Query(NamedTuple):
+class DetectOptions(NamedTuple):
     """The options of a call, checked."""
 
     thresholds: Tensor  # by label; infinite for a class that is not wanted

@@ -18,9 +18,9 @@ from frcnn.data.tiles import check_tile_count
 from frcnn.datasets.headers import read_header
 from frcnn.datasets.images import ImageError, read_pil_image
 from frcnn.errors import UserError
-from frcnn.inference.card import Card
 from frcnn.inference.live import CameraReader, LiveReader
-from frcnn.inference.prediction import Prediction, Query
+from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.prediction import DetectOptions, Prediction
 from frcnn.inference.sources import Source
 from frcnn.inference.tracking import Tracker
 from frcnn.inference.video import Frame, VideoError, VideoReader
@@ -30,7 +30,7 @@ _FAINT = 8  # grey levels between the darkest and the brightest pixel
 T = TypeVar("T")
 
 
-class Shot(NamedTuple):
+class InputImage(NamedTuple):
     """An image, or one frame of a video."""
 
     source: Source
@@ -42,7 +42,7 @@ class Shot(NamedTuple):
     pixel_aspect: Fraction = Fraction(1)
 
 
-Result = tuple[Shot, Prediction]
+Result = tuple[InputImage, Prediction]
 
 
 class Stream:
@@ -51,9 +51,9 @@ class Stream:
     def __init__(
         self,
         sources: Sequence[Source],
-        detect: Callable[[list[np.ndarray], Query], list[Prediction]],
-        query: Query,
-        card: Card,
+        detect: Callable[[list[np.ndarray], DetectOptions], list[Prediction]],
+        options: DetectOptions,
+        info: ModelInfo,
         *,
         batch_size: int,
         every_n_frames: int,
@@ -64,10 +64,10 @@ class Stream:
             raise UserError(f"every_n_frames must be 1 or more and retries 0 or more, not {every_n_frames}, {retries}.")
         if track and not any(source.is_video for source in sources):
             raise UserError("track follows objects through a video, and the source has only images.\nLeave it out.")
-        self._sources, self._detect, self._card = sources, detect, card
+        self._sources, self._detect, self._info = sources, detect, info
         self._batch_size, self._every, self._retries = batch_size, every_n_frames, retries
-        self._tracker = Tracker(query.thresholds) if track else None
-        self._query = query._replace(weak_thresholds=self._tracker.weak_thresholds) if self._tracker else query
+        self._tracker = Tracker(options.thresholds) if track else None
+        self._options = options._replace(weak_thresholds=self._tracker.weak_thresholds) if self._tracker else options
         self._lengths: dict[Source, int | None] = {}  # the frames to look at, of each video that was opened
         self._skipped: list[str] = []
         self._capped: dict[str, int] = {}  # by source
@@ -104,20 +104,20 @@ class Stream:
         try:
             with closing(self._batches()) as batches:
                 for batch in batches:
-                    predictions = self._detect([shot.pixels for shot in batch], self._query)
+                    predictions = self._detect([item.pixels for item in batch], self._options)
                     yield from zip(batch, map(self._place, batch, predictions), strict=True)
         finally:
             if (count := sum(self._capped.values())) > 1:
                 places = terminal.first_few(list(self._capped))
                 terminal.warn(f"{count:,} images or frames reached the cap of detections, in {places}.")
 
-    def _place(self, shot: Shot, found: Prediction) -> Prediction:
-        name = str(shot.source.place)
+    def _place(self, item: InputImage, found: Prediction) -> Prediction:
+        name = str(item.source.place)
         if found.capped:
             if not self._capped:
-                terminal.warn(self._card.cap_warning(name if shot.frame is None else f"frame {shot.frame} of {name}"))
+                terminal.warn(self._info.cap_warning(name if item.frame is None else f"frame {item.frame} of {name}"))
             self._capped[name] = self._capped.get(name, 0) + 1
-        found = replace(found, source=name, frame=shot.frame, time=shot.time)
+        found = replace(found, source=name, frame=item.frame, time=item.time)
         return self._tracker(found) if self._tracker else found
 
     def _length(self, source: Source) -> int | None:
@@ -136,7 +136,7 @@ class Stream:
         self._lengths[source] = video.length and -(-video.length // self._every)
         return video
 
-    def _batches(self) -> Generator[list[Shot], None, None]:
+    def _batches(self) -> Generator[list[InputImage], None, None]:
         for is_video, sources in itertools.groupby(self._sources, lambda source: source.is_video):
             if not is_video:
                 yield from self._read_ahead(self._images(list(sources)))
@@ -145,42 +145,42 @@ class Stream:
                 with self._skipping(source):
                     yield from self._video(source)
 
-    def _video(self, source: Source) -> Iterator[list[Shot]]:
+    def _video(self, source: Source) -> Iterator[list[InputImage]]:
         video = self._open(source)
         if not video.is_live:
             with closing(video):
                 wanted = (frame for frame in video.frames() if frame.number % self._every == 0)
-                yield from self._read_ahead(self._shots(source, video, wanted))
+                yield from self._read_ahead(self._inputs(source, video, wanted))
             return
         if source is not self._sources[-1]:
             terminal.warn(f"{source.place} is live, so the sources after it wait. Run one command for each stream.")
         # Neither ahead nor in batches, since a frame would grow old while it waits.
         with closing(LiveReader(video, every=self._every, retries=self._retries).frames()) as frames:
-            yield from ([shot] for shot in self._shots(source, video, frames))
+            yield from ([item] for item in self._inputs(source, video, frames))
 
-    def _read_ahead(self, shots: Iterator[Shot]) -> Iterator[list[Shot]]:
-        batches = iter(lambda: list(itertools.islice(shots, self._batch_size)), [])
+    def _read_ahead(self, inputs: Iterator[InputImage]) -> Iterator[list[InputImage]]:
+        batches = iter(lambda: list(itertools.islice(inputs, self._batch_size)), [])
         return read_ahead(batches, depth=2)
 
-    def _images(self, sources: Iterable[Source]) -> Iterator[Shot]:
+    def _images(self, sources: Iterable[Source]) -> Iterator[InputImage]:
         for source in sources:
             assert isinstance(source.place, Path)
             with self._skipping(source):
-                shot = self._shot(source, read_pil_image(source.place, pixel_range=self._card.pixel_range))
-                _warn_of_unseen_content(source.place, shot.pixels, self._card)
-                yield shot
+                item = self._input(source, read_pil_image(source.place, pixel_range=self._info.pixel_range))
+                _warn_of_unseen_content(source.place, item.pixels, self._info)
+                yield item
 
-    def _shots(self, source: Source, video: VideoReader, frames: Iterator[Frame]) -> Iterator[Shot]:
+    def _inputs(self, source: Source, video: VideoReader, frames: Iterator[Frame]) -> Iterator[InputImage]:
         rate = video.rate / self._every
         with self._skipping(source):  # here too, so that the frames before a fault complete their batch
             for frame in frames:
-                shot, aspect = self._shot(source, frame.upright()), video.pixel_aspect(frame)
-                yield shot._replace(frame=frame.number, time=frame.seconds, rate=rate, pixel_aspect=aspect)
+                item, aspect = self._input(source, frame.upright()), video.pixel_aspect(frame)
+                yield item._replace(frame=frame.number, time=frame.seconds, rate=rate, pixel_aspect=aspect)
 
-    def _shot(self, source: Source, image: Image.Image) -> Shot:
-        if self._query.tile:  # now, while it costs only this source
-            check_tile_count(image.height, image.width, self._query.tile, self._query.overlap)
-        return Shot(source, image, np.asarray(image))
+    def _input(self, source: Source, image: Image.Image) -> InputImage:
+        if self._options.tile:  # now, while it costs only this source
+            check_tile_count(image.height, image.width, self._options.tile, self._options.overlap)
+        return InputImage(source, image, np.asarray(image))
 
     @contextmanager
     def _skipping(self, source: Source) -> Iterator[None]:
@@ -192,12 +192,12 @@ class Stream:
             self._skipped.append(str(source.place))
 
 
-def _warn_of_unseen_content(file: Path, pixels: np.ndarray, card: Card) -> None:
+def _warn_of_unseen_content(file: Path, pixels: np.ndarray, info: ModelInfo) -> None:
     header = read_header(str(file))
     if header.pages > 1:
         terminal.warn(f"{file} has {header.pages:,} pages or frames, and only the first is searched. Save each apart.")
     if header.is_deep and np.ptp(pixels) < _FAINT:
-        values = card.pixel_range
+        values = info.pixel_range
         trained = "values from {} to {}".format(*values) if values else "8 bits, or the full range of 16"
         terminal.warn(
             f"{file} has more than 8 bits and looks blank to this model, which was trained on {trained}. "

@@ -51,10 +51,10 @@ def detect_in_tiles(
     # The whole image speaks only for objects so large that no tile shows most of them.
     whole = _select(whole, (whole.boxes[:, 2:] - whole.boxes[:, :2]).amax(dim=1) > tile)
     views.append(_View(torch.tensor([0.0, 0, width, height]), whole, torch.zeros_like(whole.boxes, dtype=torch.bool)))
-    return suppressed(_merge(views, tile), nms_iou, cell=tile)
+    return grid_nms(_merge(views, tile), nms_iou, cell=tile)
 
 
-def suppressed(found: Detections, nms_iou: float, *, cell: int) -> Detections:
+def grid_nms(found: Detections, nms_iou: float, *, cell: int) -> Detections:
     """What NMS within each class leaves, best first. Only boxes that touch one square of `cell` pixels are compared."""
     found = _select(found, found.scores.argsort(descending=True, stable=True))
     pairs = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, Verdict, analyse
-from frcnn.evaluation.comparison import Comparison, Contender, better_side
+from frcnn.evaluation.comparison import ComparedModel, Comparison, better_side
 from frcnn.evaluation.metrics import Metrics
 from frcnn.evaluation.results import Results
 from frcnn.evaluation.suspects import Kind, Suspect
@@ -85,7 +85,7 @@ def write_report(
 def write_comparison(
     file: Path,
     catalog: Catalog,
-    contenders: Sequence[Contender],
+    models: Sequence[ComparedModel],
     compared: Comparison,
     *,
     about: Mapping[str, str],
@@ -93,7 +93,7 @@ def write_comparison(
     write: Write,
 ) -> None:
     """The difference, each class's share in it, and the images that changed most."""
-    kept = [each.at_best_threshold(catalog)[0] for each in contenders]
+    kept = [each.at_best_threshold(catalog)[0] for each in models]
     classes = [{"name": name} | row for name, row in compared["per_class"].items() if row["objects"]]
     context = {
         "title": "A against B",

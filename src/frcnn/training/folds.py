@@ -22,7 +22,7 @@ from frcnn.datasets.holdout import deal_folds
 from frcnn.errors import UserError
 from frcnn.evaluation.results import Results, joined
 from frcnn.evaluation.results_file import read_results, write_results
-from frcnn.inference.candidate import detect_in_catalog
+from frcnn.inference.evaluator import detect_in_catalog
 from frcnn.inference.loading import load_detector
 from frcnn.runs.finding import FOLDS
 from frcnn.runs.identity import as_requested

@@ -25,7 +25,7 @@ from frcnn.evaluation.metrics import cap_for_results, is_crowded
 from frcnn.evaluation.results import Results, class_places, relabelled
 from frcnn.evaluation.results_file import read_results
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, chosen_threshold, class_thresholds, default_threshold
-from frcnn.inference.card import Card
+from frcnn.inference.model_info import ModelInfo
 from frcnn.runs import description
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState, peek_state
 from frcnn.runs.finding import with_moved_paths
@@ -81,7 +81,7 @@ class Split(NamedTuple):
 
 
 @dataclass
-class Candidate:
+class Evaluator:
     job: Job[ScoresSplit]
     file: Path
     detector: Detector | None = None  # None for a results file
@@ -89,7 +89,7 @@ class Candidate:
     backbone: nn.Module | None = None
 
     @classmethod
-    def open(cls, job: Job[ScoresSplit], backbone: nn.Module | None = None) -> Candidate:
+    def open(cls, job: Job[ScoresSplit], backbone: nn.Module | None = None) -> Evaluator:
         if "data.tile" in job.given:
             raise UserError("data.tile is for training.\nUse tile=N to search in other tiles than the model's own.")
         if job.settings.detections is None:
@@ -115,13 +115,13 @@ class Candidate:
             return given
         if self.detector is None:
             return cap_for_results(catalog, results)
-        own = self.detector.card.max_detections
+        own = self.detector.info.max_detections
         return cap_for_results(catalog, results, own) if self._tile else own
 
     def threshold(self, asked: AskedThreshold, catalog: Catalog, results: Results) -> Threshold:
         """A results file stores no thresholds, so it gets those that these images call for."""
         if self.detector is not None:
-            return self.detector.card.chosen_threshold(asked)
+            return self.detector.info.chosen_threshold(asked)
         analysis = analyse(catalog, results)
         return chosen_threshold(
             asked, catalog.classes, default=default_threshold(analysis), per_class=class_thresholds(analysis)
@@ -129,14 +129,14 @@ class Candidate:
 
     @property
     def _tile(self) -> int | None:
-        return self.detector.card.tile if self.detector and self.job.settings.tile is None else self.job.settings.tile
+        return self.detector.info.tile if self.detector and self.job.settings.tile is None else self.job.settings.tile
 
     def about(self) -> dict[str, str]:
         """For the head of a page."""
         if self.detector is None:
             return {"Detections": self.name}
-        card = self.detector.card
-        used = {f"model.{key}": getattr(card, key) for key in ("max_detections", "score_floor", "nms_iou")}
+        info = self.detector.info
+        used = {f"model.{key}": getattr(info, key) for key in ("max_detections", "score_floor", "nms_iou")}
         used |= {
             key: value
             for key, value in self.job.given.items()
@@ -150,7 +150,7 @@ class Candidate:
     def open_split(self, out: OutputFolder) -> Split:
         """The split that the job names: of the checkpoint's own data, unless the job names other data."""
         job, state, name = self.job, self.state, _split_name(self.job)
-        data, is_own = model_data(job, state, self.detector.card if self.detector else None)
+        data, is_own = model_data(job, state, self.detector.info if self.detector else None)
         as_trained = is_own or (name == "val" and _holds_own_validation(data, state))
         with where_it_was(data, is_own):
             dataset = open_dataset(data, splits=(name,), need_images=self.detector is not None, as_trained=as_trained)
@@ -164,8 +164,8 @@ class Candidate:
         if self.detector is None:
             return read_results(self.file, catalog, skip_other_classes=split.data["classes"] is not None)
         if "data.pixel_range" not in self.job.given:  # another model may have opened the split
-            catalog = replace(catalog, pixel_range=self.detector.card.pixel_range)
-        if cap := self._higher_cap(catalog, self.detector.card.max_detections):
+            catalog = replace(catalog, pixel_range=self.detector.info.pixel_range)
+        if cap := self._higher_cap(catalog, self.detector.info.max_detections):
             terminal.say(f"These images are crowded, so model.max_detections={cap} is used. Give predict the same.")
             raised = ScoresSplit(updated(settings.plain, {"model.max_detections": cap}))
             self.detector = _load(self.file, raised, self.backbone)
@@ -217,15 +217,15 @@ def detect_in_catalog(
 
 
 def model_data(
-    job: Job[ScoresSplit | ExportSettings], state: RunState | None, card: Card | None
+    job: Job[ScoresSplit | ExportSettings], state: RunState | None, info: ModelInfo | None
 ) -> tuple[Config, bool]:
     """The data settings for a model with this state, and whether they name the data that it was trained on."""
     own = with_moved_paths(state.config, state.started_in)["data"] if state else None
     data = _data_settings(job, own)
     if data["root"] == NOT_EXPORTED:
         raise UserError("an export does not say where its data is.\nAdd data.root=FOLDER, or data.val=FILE.")
-    if card is not None and "data.pixel_range" not in job.given:  # whatever values these images use
-        data = data | {"pixel_range": card.pixel_range or "full"}
+    if info is not None and "data.pixel_range" not in job.given:  # whatever values these images use
+        data = data | {"pixel_range": info.pixel_range or "full"}
     return data, own is not None and all(data.get(key) == own.get(key) for key in _PLACES)
 
 
