@@ -59,9 +59,8 @@ def main() -> None:
     def exported(precision: str) -> bytes:
         if precision == "fp32":
             return checked_onnx(changed, None, for_int8=False)[0].SerializeToString()
-        return int8_content(
-            changed, None, evenly_spaced(splits["train"], options.calibration_images), options.keep_float
-        )
+        calibration = evenly_spaced(splits["train"], options.calibration_images)
+        return int8_content(changed, None, calibration, options.keep_float)
 
     for precision in options.precisions:
         file = options.cache and options.cache / f"{precision}.onnx"

@@ -8,6 +8,7 @@ from pycocotools.cocoeval import COCOeval
 from frcnn import Detector
 from frcnn.datasets.demo import write_shapes
 from frcnn.runs.checkpoint import read_checkpoint, write_checkpoint
+from tests.datasets.test_holdout import put_frames
 
 pytestmark = pytest.mark.usefixtures("no_charts")
 
@@ -170,6 +171,42 @@ def test_a_models_cap_is_raised_for_crowded_images_unless_it_was_chosen(frcnn_cl
 def test_a_score_on_training_images_says_so_beside_it(frcnn_cli, best, tmp_path):
     assert "trained on 8 of these 8 images" in frcnn_cli("eval", best, "split=train", "out=.").output
     assert "trained on 8 of these 8 images" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_leak_into_the_test_split_stands_beside_its_score(frcnn_cli, tmp_path):
+    put_frames(tmp_path / "data/train", [(scene, 0) for scene in range(4)])
+    put_frames(tmp_path / "data/val", [(4, 0)])
+    put_frames(tmp_path / "data/test", [(0, 1), (5, 0)])
+    assert frcnn_cli("train", "experiment=smoke", "data.root=data", "trainer.max_steps=1").status == 0
+    line = "50% of the test images (1 of 2) show a scene that is also in train"
+    assert line in frcnn_cli("eval", "ckpt_path=last", "split=test", "out=out").output
+    assert line in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    shutil.rmtree(tmp_path / "data/train")
+    assert frcnn_cli("eval", "ckpt_path=last", "split=test", "out=out").status == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "lowest", "is_bound"),
+    [("eval", 0.05, False), ("eval", 0.9, False), ("eval", 0.4, True), ("compare", 0.4, True), ("review", 0.4, True)],
+)
+def test_the_ap_of_a_file_cut_at_a_threshold_is_called_a_lower_bound(
+    frcnn_cli, shapes, tmp_path, command, lowest, is_bound
+):
+    first, *others = read(labels_file(shapes))["annotations"]
+    (tmp_path / "r.json").write_text(json.dumps([first | {"score": lowest}, *(box | {"score": 0.9} for box in others)]))
+    files = "[r.json,r.json]" if command == "compare" else "r.json"
+    status, output = frcnn_cli(command, f"detections={files}", f"data.root={shapes}")
+    assert status == 0, output
+    assert (f"r.json has no score under {lowest:.2f}. If a threshold cut it" in output) == is_bound
+
+
+def test_predictions_written_with_threshold_0_score_as_the_model_does(frcnn_cli, best, trained_run, shapes, tmp_path):
+    source = f"source={labels_file(shapes).parent}"
+    assert frcnn_cli("predict", best, source, "threshold=0", "draw=false", "out=.").status == 0
+    assert frcnn_cli("eval", "detections=predictions.jsonl", f"data.root={shapes}", "out=.").status == 0
+    scored, own = (read(folder / "metrics.json") for folder in (tmp_path, trained_run))
+    assert scored["detections"] == own["detections"]
+    assert scored["AP50"] == pytest.approx(own["AP50"], rel=0.01)
 
 
 def test_coco_figures_equal_the_published_ones(frcnn_cli, real_data, tmp_path):

@@ -53,7 +53,7 @@ def run(job: Job[CompareSettings], backbone: "nn.Module | None" = None) -> dict[
     catalog, caps, warnings, about = split.catalog, [], [], {"Data": split.describe()}
     for side, evaluator, model in (("A", first, a), ("B", second, b)):
         caps.append(evaluator.scoring_cap(catalog, model.results))
-        warnings += evaluator.score_warnings(split)
+        warnings += evaluator.warnings(split, model.results)
         if crowded := int((objects_by_image(catalog) > caps[-1]).sum()):
             warnings.append(f"{side}: {summary.cap_warning(crowded, caps[-1])}")
         about |= {f"{side}: {name.lower()}": text for name, text in evaluator.about().items()}

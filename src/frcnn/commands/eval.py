@@ -36,7 +36,6 @@ Keys:
 
 
 def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str, Any]:
-    from frcnn.evaluation.metrics import score, with_details
     from frcnn.evaluation.results_file import write_results
     from frcnn.inference.evaluator import Evaluator
     from frcnn.reporting import summary
@@ -59,12 +58,10 @@ def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str
         out.open()
 
     catalog, results = split.catalog, evaluator.results(split)
-    metrics = score(catalog, results, max_detections=evaluator.scoring_cap(catalog, results))
-    threshold = evaluator.threshold(settings.threshold, catalog, results)
     wanted = {"recall": settings.min_recall, "precision": settings.min_precision}
-    metrics = with_details(metrics, catalog, results, threshold=threshold, wanted=wanted)
+    metrics = evaluator.metrics(catalog, results, settings.threshold, wanted)
     out.write_json("metrics.json", metrics)
-    warnings = evaluator.score_warnings(split)
+    warnings = evaluator.warnings(split, results)
     summary.say_scores(metrics, warnings)
     if evaluator.detector is None:
         terminal.say(f"\nAll figures: {shell.short_path(out.path / 'metrics.json')}")

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from frcnn.datasets.formats.writers import LabelFolder
     from frcnn.evaluation.results import Results
     from frcnn.evaluation.suspects import Suspect
-    from frcnn.inference.evaluator import Split
+    from frcnn.inference.eval_data import Split
+    from frcnn.inference.evaluator import Evaluator
     from frcnn.runs.outputs import OutputFolder
     from frcnn.training.parts import Parts
 
@@ -47,9 +48,6 @@ Keys:
 """
 
 
-_WEAK_AP50 = 0.3
-
-
 class Review(NamedTuple):
     """What `frcnn.review` returns."""
 
@@ -58,60 +56,48 @@ class Review(NamedTuple):
     metrics: dict[str, Any]  # of the detections against the labels as they are; with `folds`, cross-validated
 
 
+class _Scored(NamedTuple):
+    """The detections that the labels are held against."""
+
+    results: "Results"
+    metrics: dict[str, Any]
+    about: dict[str, str]
+    warnings: list[str]
+
+
 def run(job: Job[ReviewSettings], parts: "Parts | None" = None) -> Review:
     from frcnn.datasets.formats.writers import LabelFolder
-    from frcnn.evaluation.metrics import cap_for_results, score, with_details
     from frcnn.evaluation.suspects import find_suspects
-    from frcnn.inference.evaluator import Evaluator, Split
-    from frcnn.reporting import summary
-    from frcnn.reporting.report import write_review
+    from frcnn.inference.eval_data import open_split_for_folds
+    from frcnn.inference.evaluator import Evaluator
     from frcnn.runs.outputs import output_folder
 
     settings = job.settings
     _check_keys(job)
     out = output_folder(settings, "review")
-    conversion = LabelFolder(out, settings.labels) if settings.labels else None
-    judge = None if settings.folds else Evaluator.open(_as_eval(job), parts.backbone if parts else None)
-    split = judge.open_split(out) if judge else Split.for_folds(settings.split or "train", settings.data.plain)
-    whole = split.whole_dataset() if conversion else split.dataset
-    out.guard.add_inputs(whole.inputs())
-    written = ["report.html", "suspects.jsonl", "metrics.json", *["applied.jsonl"] * bool(conversion)]
-    out.claim(*(out.path / name for name in written))
-
-    catalog, warnings = split.catalog, []
-    if judge:
-        results, about, title = judge.results(split), judge.about(), "Score"
-        cap, threshold = judge.scoring_cap(catalog, results), judge.threshold(None, catalog, results)
-        if seen := judge.exposure(split):
-            warnings.append(f"{seen}, and remembers their wrong labels too. Use folds=3 in place of ckpt_path.")
+    copy = LabelFolder(out, settings.labels) if settings.labels else None
+    if settings.folds:
+        evaluator, split = None, open_split_for_folds(settings.split or "train", settings.data.plain)
     else:
-        results, title = _cross_validate(job, parts, split, out), "Cross-validated"
-        given, threshold = job.given.get("model.max_detections"), None
-        cap = given if isinstance(given, int) else cap_for_results(catalog, results)
-        about = {"Models": f"{settings.folds} of {settings.model.name}, each judging the images that it never saw"}
-    metrics = with_details(score(catalog, results, max_detections=cap), catalog, results, threshold=threshold)
-    if metrics["AP50"] is not None and metrics["AP50"] < _WEAK_AP50:
-        warnings.append(f"with an AP50 of {metrics['AP50']:.3f}, most suspects will be the model's own mistakes.")
-    if metrics["images_at_cap"]:
-        warnings.append(summary.cap_warning(metrics["images_at_cap"], cap))
+        evaluator = Evaluator.open(_as_eval(job), parts.backbone if parts else None)
+        split = evaluator.open_split(out)
+    dataset = split.whole_dataset() if copy else split.dataset
+    out.guard.add_inputs(dataset.inputs())
+    names = ["suspects.jsonl", "metrics.json", *(["applied.jsonl"] if copy else [])]
+    out.claim(*(out.path / name for name in ["report.html", *names]))
 
-    suspects = find_suspects(catalog, results)
-    applied, lines = suspects[: settings.top] if conversion else [], [each.as_json() for each in suspects]
+    scored = _evaluate(evaluator, split) if evaluator else _cross_validate(job, parts, split, out)
+    suspects = find_suspects(split.catalog, scored.results)
+    applied, lines = suspects[: settings.top] if copy else [], [each.as_json() for each in suspects]
     out.write(out.path / "suspects.jsonl", _as_lines(lines))
-    out.write_json("metrics.json", metrics)
-    scores = ", ".join(f"{name} {summary.format_interval(each)}" for name, each in metrics["interval"].items())
-    about = {"Data": split.describe(), **about, title: f"{scores}, with 95% intervals"}
-    page = out.path / "report.html"
-    write_review(page, catalog, suspects, applied=len(applied), about=about, warnings=warnings, write=out.write)
-
-    summary.say_suspects(suspects, catalog, warnings)
-    terminal.say(f"\n{title}: {summary.headline(metrics)}")
-    if conversion:
-        _write_corrected(conversion, whole, applied, out)
-    terminal.say(f"Report: {shell.short_path(page)}, beside {', '.join(written[1:-1])} and {written[-1]}")
-    if suspects and not conversion:
+    out.write_json("metrics.json", scored.metrics)
+    _report(out, split, scored, suspects, applied=len(applied), title="Score" if evaluator else "Cross-validated")
+    if copy:
+        _write_corrected(copy, dataset, applied, out)
+    terminal.say(f"Report: {shell.short_path(out.path / 'report.html')}, beside {', '.join(names)}")
+    if suspects and not copy:
         terminal.say("Next: add labels=coco top=N for a copy of the dataset with the first N suggestions applied.")
-    return Review(out.path, lines, metrics)
+    return Review(out.path, lines, scored.metrics)
 
 
 def _check_keys(job: Job[ReviewSettings]) -> None:
@@ -142,26 +128,57 @@ def _as_eval(job: Job[ReviewSettings]) -> Job[ScoresSplit]:
     return replace(job, settings=settings)  # type: ignore[arg-type, return-value]
 
 
-def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Split", out: "OutputFolder") -> "Results":
+def _evaluate(evaluator: "Evaluator", split: "Split") -> _Scored:
+    results = evaluator.results(split)
+    warnings = evaluator.warnings(split, results)
+    if evaluator.count_trained_on(split):
+        warnings.append("a model remembers the wrong labels that it was trained on. Use folds=3 in place of ckpt_path.")
+    return _Scored(results, evaluator.metrics(split.catalog, results), evaluator.about(), warnings)
+
+
+def _cross_validate(job: Job[ReviewSettings], parts: "Parts | None", split: "Split", out: "OutputFolder") -> _Scored:
+    from frcnn.evaluation.metrics import cap_for_results, score, with_details
     from frcnn.training.folds import cross_validate
     from frcnn.training.parts import Parts
 
-    parent = Path(job.settings.runs_dir) if job.settings.out is None else out.path
+    settings, catalog = job.settings, split.catalog
+    parent = Path(settings.runs_dir) if settings.out is None else out.path
     try:
-        return cross_validate(job, train, parts or Parts(), split.catalog, split.dataset.image_keys[split.name], parent)
+        results = cross_validate(job, train, parts or Parts(), catalog, split.image_keys, parent)
     except Interrupted:
         terminal.say("To go on with the review instead, repeat its command: that resumes this fold too.")
         raise
+    given = job.given.get("model.max_detections")
+    cap = given if isinstance(given, int) else cap_for_results(catalog, results)
+    metrics = with_details(score(catalog, results, max_detections=cap), catalog, results)
+    about = {"Models": f"{settings.folds} of {settings.model.name}, each judging the images that it never saw"}
+    return _Scored(results, metrics, about, [])
+
+
+def _report(
+    out: "OutputFolder", split: "Split", scored: _Scored, suspects: Sequence["Suspect"], *, applied: int, title: str
+) -> None:
+    """On the page and in the terminal. `title` names the score."""
+    from frcnn.reporting import summary
+    from frcnn.reporting.report import write_review
+
+    warnings = [*scored.warnings, *summary.review_warnings(scored.metrics)]
+    scores = ", ".join(f"{name} {summary.format_interval(each)}" for name, each in scored.metrics["interval"].items())
+    about = {"Data": split.describe(), **scored.about, title: f"{scores}, with 95% intervals"}
+    page = out.path / "report.html"
+    write_review(page, split.catalog, suspects, applied=applied, about=about, warnings=warnings, write=out.write)
+    summary.say_suspects(suspects, split.catalog, warnings)
+    terminal.say(f"\n{title}: {summary.headline(scored.metrics)}")
 
 
 def _write_corrected(
-    conversion: "LabelFolder", whole: "Dataset", applied: Sequence["Suspect"], out: "OutputFolder"
+    copy: "LabelFolder", dataset: "Dataset", applied: Sequence["Suspect"], out: "OutputFolder"
 ) -> None:
     from frcnn.evaluation.suspects import corrected
 
-    splits = {name: corrected(catalog, applied) for name, catalog in whole.splits.items()}
-    terminal.say(conversion.write(replace(whole, splits=splits)))
-    lines = (each.as_json() | {"copy": str(conversion.copies[each.source])} for each in applied)
+    splits = {name: corrected(catalog, applied) for name, catalog in dataset.splits.items()}
+    terminal.say(copy.write(replace(dataset, splits=splits)))
+    lines = (each.as_json() | {"copy": str(copy.copies[each.source])} for each in applied)
     out.write(out.path / "applied.jsonl", _as_lines(lines))
     terminal.say(f"It has the first {terminal.plural(len(applied), 'suggestion')} applied, which applied.jsonl lists.")
 

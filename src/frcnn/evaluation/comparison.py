@@ -23,9 +23,8 @@ class ComparedModel(NamedTuple):
 
     def unknown_classes(self, catalog: Catalog) -> np.ndarray:
         """(C,) the classes that have objects, and that this model never had."""
-        known = (
-            [catalog.classes[each] for each in np.unique(self.results.labels)] if self.classes is None else self.classes
-        )
+        detected = [catalog.classes[label] for label in np.unique(self.results.labels)]
+        known = detected if self.classes is None else self.classes
         return np.array([name not in known for name in catalog.classes], bool) & (catalog.class_counts() > 0)
 
     def at_best_threshold(self, catalog: Catalog) -> tuple[Analysis, float]:

@@ -84,9 +84,8 @@ def resampled_ap(
     random = np.random.default_rng(0)
     for start in range(0, 1 + resamples, at_once):
         rows = min(at_once, 1 + resamples - start)
-        weights = random.multinomial(len(numbers), np.full(len(numbers), 1 / len(numbers)), rows)[:, scenes].astype(
-            np.int32
-        )
+        draws = random.multinomial(len(numbers), np.full(len(numbers), 1 / len(numbers)), rows)
+        weights = draws[:, scenes].astype(np.int32)
         if start == 0:
             weights[0] = 1
         for model, by_class in enumerate(matches):

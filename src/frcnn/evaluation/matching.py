@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools import mask
 
 from frcnn.datasets.catalog import Catalog
-from frcnn.evaluation.results import Results
+from frcnn.evaluation.results import Results, group_rows
 
 UNMATCHED = -1
 _PAIRS_AT_ONCE = 20_000
@@ -46,7 +46,7 @@ def overlaps(pred_boxes: np.ndarray, gt_boxes: np.ndarray, crowd: np.ndarray | N
 
 def pairs_with_labels(catalog: Catalog, results: Results, least_iou: float, *, crowds: bool = True) -> Pairs:
     """Of any classes. With `crowds`, crowd and difficult boxes are measured as crowd regions."""
-    by_image = [(preds, np.r_[catalog.rows(image)]) for image, preds in results.rows_by_image().items()]
+    by_image = [(preds, np.r_[catalog.rows(image)]) for image, preds in group_rows(results.images).items()]
     return overlapping_pairs(results.boxes, catalog.boxes, by_image, least_iou, catalog.ignored & crowds)
 
 

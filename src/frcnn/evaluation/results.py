@@ -62,9 +62,6 @@ class Results:
         """Those that COCO scores: its cap is for each class in each image."""
         return self.select(self.ranks() < max_detections)
 
-    def rows_by_image(self) -> dict[int, np.ndarray]:
-        return group_rows(self.images)
-
 
 def joined(shards: list[Results]) -> Results:
     """In the order of their images."""
@@ -109,4 +106,4 @@ def relabelled(results: Results, places: np.ndarray) -> Results:
 
 
 def some_names(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:6])) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    return terminal.first_few([repr(name) for name in names], 6)

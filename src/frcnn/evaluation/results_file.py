@@ -84,11 +84,11 @@ class _Unknown(ValueError):
 
 
 class _Lookup:
-    """Places in the catalog by id, where 7, 7.0 and "7" are one id, or by a name that only one entry has."""
+    """Places in the catalog by id, or by a name that only one entry has."""
 
     def __init__(self, what: str, ids: Sequence[Any], names: Sequence[Iterable[str]]) -> None:
         self._what, self._ids = what, ids
-        self._by_id = {str(_plain(each)): place for place, each in enumerate(ids)}
+        self._by_id = {_id_text(each): place for place, each in enumerate(ids)}
         self._by_name: dict[str, int | None] = {}
         for place, forms in enumerate(names):
             for name in set(map(_spelling, forms)):
@@ -97,7 +97,7 @@ class _Lookup:
     def find(self, given_id: Any, given_names: Sequence[Any]) -> int:
         if given_id is None and not given_names:
             raise ValueError(f"it has no {self._what}_id")
-        if not given_names and (place := self._by_id.get(str(_plain(given_id)))) is not None:
+        if not given_names and (place := self._by_id.get(_id_text(given_id))) is not None:
             return place
         # Some tools put the name where the id belongs.
         for name in given_names or (_short_forms(given_id) if isinstance(given_id, str) else []):
@@ -114,10 +114,11 @@ def _spelling(name: Any) -> str:
     return unicodedata.normalize("NFC", str(name).strip())
 
 
-def _plain(value: Any) -> Any:
+def _id_text(value: Any) -> str:
+    """The same for 7, 7.0 and "7"."""
     if isinstance(value, str) and re.fullmatch(r"\s*-?(0|[1-9]\d{0,30})(\.0+)?\s*", value):
-        return int(value.partition(".")[0])
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+        return str(int(value.partition(".")[0]))
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def _short_forms(path: Any) -> list[str]:
@@ -150,13 +151,11 @@ def _entries(values: list[Any]) -> Iterator[dict[str, Any]]:
         if {"source", "detections"} <= value.keys():
             yield from (found | {"file_name": value["source"]} for found in _objects(value["detections"]))
         elif "annotations" in value:  # its ids may be its own
-            images = {str(_plain(each.get("id"))): each.get("file_name") for each in _objects(value.get("images", []))}
-            classes = {str(_plain(each.get("id"))): each.get("name") for each in _objects(value.get("categories", []))}
+            images = {_id_text(each.get("id")): each.get("file_name") for each in _objects(value.get("images", []))}
+            classes = {_id_text(each.get("id")): each.get("name") for each in _objects(value.get("categories", []))}
             for entry in _objects(value["annotations"]):
-                image, label = (
-                    images.get(str(_plain(entry.get("image_id")))),
-                    classes.get(str(_plain(entry.get("category_id")))),
-                )
+                image = images.get(_id_text(entry.get("image_id")))
+                label = classes.get(_id_text(entry.get("category_id")))
                 yield entry | ({"file_name": image} if image else {}) | ({"label": label} if label else {})
         else:
             yield value

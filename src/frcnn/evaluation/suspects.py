@@ -12,7 +12,7 @@ import numpy as np
 from frcnn.datasets.catalog import Catalog
 from frcnn.evaluation.analysis import Analysis, Verdict, analyse
 from frcnn.evaluation.matching import UNMATCHED, overlapping_pairs
-from frcnn.evaluation.results import Results
+from frcnn.evaluation.results import Results, group_rows
 from frcnn.evaluation.thresholds import by_label, default_threshold
 
 _LEAST_SUSPICION = 0.1
@@ -123,9 +123,9 @@ def _unlabelled(analysis: Analysis, explained: np.ndarray) -> list[Suspect]:
     thresholds = by_label(default_threshold(analysis), catalog.classes)[found.labels]
     suspicions = found.scores * np.sqrt(_labelled_share(analysis, found.scores >= thresholds))
     is_likely = found.scores >= np.maximum(_LEAST_SUSPICION, thresholds / 2)
-    by_image = [
-        (rows[(is_free[rows] & is_likely[rows])], rows[is_likely[rows]]) for rows in found.rows_by_image().values()
-    ]
+    likely = np.flatnonzero(is_likely)
+    groups = (likely[rows] for rows in group_rows(found.images[likely]).values())
+    by_image = [(rows[is_free[rows]], rows) for rows in groups]
     own, rivals, _ = overlapping_pairs(found.boxes, found.boxes, by_image, _SAME_PLACE)
     is_free[own[rivals < own]] = False
     return [

@@ -24,6 +24,7 @@ _TIED_SHARE = 0.05  # of the detections may differ: where two scores nearly tie,
 _ENOUGH_DETECTIONS = 10
 
 Model = Callable[[Tensor], Detections]
+Shifted = Callable[[int, float], Model]  # the export, with this row of CLASS_BIAS raised by this much
 
 
 class Agreement(NamedTuple):
@@ -57,32 +58,20 @@ def probe_image(height: int, width: int) -> Tensor:
 
 
 @torch.no_grad()
-def check_export(pipeline: Pipeline, exported: Callable[[int, float], Model], sizes: Sequence[Size]) -> Agreement:
+def check_export(pipeline: Pipeline, exported: Shifted, sizes: Sequence[Size]) -> Agreement:
     """Compare on images of these sizes and on one with no detections; RunError if the export differs.
 
-    A model may see nothing in these images, or something in every one. The case that does not come up is brought
-    about by raising one logit on both sides: `exported(row, shift)` is the export with that row of CLASS_BIAS raised.
+    A model may see nothing in these images. Then one class's logit is raised, on both sides, until it does.
     """
-
-    def run_both(images: Sequence[Tensor], row: int, shift: float) -> list[tuple[Detections, Detections]]:
-        ours = copy.deepcopy(pipeline) if shift else pipeline
-        ours.model.get_parameter(CLASS_BIAS)[row] += shift
-        try:
-            theirs = list(map(exported(row, shift), images))
-        except Exception as error:  # a runtime's errors share no base class
-            raise _differs(f"it does not run ({error})") from error
-        return list(zip(map(ours, images), theirs, strict=True))
-
+    check_nothing_found(exported)
     images = [probe_image(*size) for size in sizes]
-    blank = torch.zeros_like(images[0])
-    [(_, found)] = run_both([blank], _BACKGROUND, 1e4 if len(pipeline(blank).scores) else 0)
-    if len(found.scores):
-        raise _differs("it has detections where there should be none")
-
     pairs: list[tuple[Detections, Detections]] = []
     for shift in (0, 4, 8, 12):
-        if sum(len(expected.scores) for expected, _ in pairs) < _ENOUGH_DETECTIONS:
-            pairs += run_both(images, _FIRST_CLASS, shift)
+        ours = copy.deepcopy(pipeline) if shift else pipeline
+        ours.model.get_parameter(CLASS_BIAS)[_FIRST_CLASS] += shift
+        pairs += zip(map(ours, images), _run(exported, _FIRST_CLASS, shift, images), strict=True)
+        if sum(len(expected.scores) for expected, _ in pairs) >= _ENOUGH_DETECTIONS:
+            break
     detections, equal, box_errors, score_errors = zip(*(compare(*pair) for pair in pairs), strict=True)
     agreement = Agreement(sum(detections), sum(equal), max(box_errors), max(score_errors))
     if agreement.equal < (1 - _TIED_SHARE) * agreement.detections:
@@ -90,14 +79,18 @@ def check_export(pipeline: Pipeline, exported: Callable[[int, float], Model], si
     return agreement
 
 
-def check_nothing_found(exported: Callable[[int, float], Model]) -> None:
-    """The one case in which a quantised model must agree exactly. `exported` is as for `check_export`."""
-    try:
-        found = exported(_BACKGROUND, 1e4)(probe_image(97, 61))
-    except Exception as error:  # a runtime's errors share no base class
-        raise _differs(f"it does not run where there is nothing to find ({error})") from error
-    if len(found.scores):
+def check_nothing_found(exported: Shifted) -> None:
+    """Empty tensors are where graphs fail, and the one case in which a quantised model must agree exactly."""
+    images = [torch.zeros(3, 61, 97, dtype=torch.uint8), probe_image(97, 61)]  # the blank may get no proposals either
+    if any(len(found.scores) for found in _run(exported, _BACKGROUND, 1e4, images)):
         raise _differs("it has detections where there should be none")
+
+
+def _run(exported: Shifted, row: int, shift: float, images: Sequence[Tensor]) -> list[Detections]:
+    try:
+        return list(map(exported(row, shift), images))
+    except Exception as error:  # a runtime's errors share no base class
+        raise _differs(f"it does not run ({error})") from error
 
 
 def compare(expected: Detections, found: Detections) -> Agreement:

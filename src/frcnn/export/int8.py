@@ -21,7 +21,6 @@ from frcnn.config.dotted import within
 from frcnn.config.job import Job
 from frcnn.config.settings import ExportSettings
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.images import read_image
 from frcnn.errors import UserError, import_extra
 from frcnn.evaluation.metrics import score
@@ -30,7 +29,7 @@ from frcnn.export.agreement import check_nothing_found
 from frcnn.export.onnx_graph import add_metadata, checked_onnx, shifted_onnx
 from frcnn.files import write_file
 from frcnn.inference.detector import Detector
-from frcnn.inference.evaluator import model_data, where_it_was
+from frcnn.inference.eval_data import data_settings, open_data
 from frcnn.inference.loading import tune_process
 from frcnn.inference.model_info import ModelInfo
 from frcnn.inference.onnx_model import INPUT, OnnxModel
@@ -76,18 +75,15 @@ def check_settings(job: Job[ExportSettings]) -> None:
 
 def open_int8_data(job: Job[ExportSettings], source: Path, info: ModelInfo, guard: Guard) -> Int8Data:
     """From the checkpoint's own data, unless the job names other data."""
-    data, is_own = model_data(job, peek_state(source), info)
+    settings, state = job.settings, peek_state(source)
+    data = data_settings(job, state, info)
     only_val = data["root"] is None and data["train"] is None and data["val"] is not None
-    with where_it_was(data, is_own):
-        dataset = open_dataset(data, splits=("val",) if only_val else ("train", "val"))
-    terminal.say(dataset.describe())
+    dataset = open_data(data, state, ("val",) if only_val else ("train", "val"))
     guard.add_inputs(dataset.inputs())
     if only_val:
         terminal.warn("calibrating on the validation images, which flatters the score. data.train=FILE names others.")
-    calibration, validation = dataset.splits["val" if only_val else "train"], dataset.splits["val"]
-    return Int8Data(
-        evenly_spaced(calibration, job.settings.calibration_images), evenly_spaced(validation, job.settings.val_images)
-    )
+    calibration = evenly_spaced(dataset.splits["val" if only_val else "train"], settings.calibration_images)
+    return Int8Data(calibration, evenly_spaced(dataset.splits["val"], settings.val_images))
 
 
 def export_int8(
@@ -109,9 +105,8 @@ def export_int8(
 def int8_content(checkpoint: Checkpoint, backbone: nn.Module | None, catalog: Catalog, keep_float: list[str]) -> bytes:
     model, checked = checked_onnx(checkpoint, backbone, for_int8="roi" not in keep_float)
     terminal.say(f"{checked}\nQuantising, with {terminal.plural(len(catalog), 'calibration image')} ...")
-    model = quantised(
-        model, calibration_images(catalog, tile=ModelInfo.from_checkpoint(checkpoint).tile), keep_float=keep_float
-    )
+    images = calibration_images(catalog, tile=ModelInfo.from_checkpoint(checkpoint).tile)
+    model = quantised(model, images, keep_float=keep_float)
     add_metadata(model, checkpoint, precision="int8")
     content: bytes = model.SerializeToString()
     check_nothing_found(functools.partial(shifted_onnx, content))

@@ -119,9 +119,8 @@ def add_metadata(model: Any, checkpoint: Checkpoint, *, precision: str) -> None:
         "settings": {key: value for key, value in settings.items() if key not in _OF_THIS_MACHINE},
         "frcnn_version": importlib.metadata.version("frcnn"),
     }
-    metadata = ModelInfo.from_checkpoint(checkpoint).metadata() | {
-        key: json.dumps(value) for key, value in details.items()
-    }
+    metadata = ModelInfo.from_checkpoint(checkpoint).metadata()
+    metadata |= {key: json.dumps(value) for key, value in details.items()}
     import_extra("onnx", extra="onnx").helper.set_model_props(model, metadata)
 
 

@@ -53,9 +53,7 @@ def checked_state_dict(checkpoint: Checkpoint, file: Path, backbone: nn.Module |
     ]
     if info.pixel_range:
         recipe.append(f"black, white = {info.pixel_range}  # of images with more than 8 bits: scale these to 0 and 1")
-    return weights, f"Checked in stock torchvision: {agreement}. To load it:" + "".join(
-        f"\n  {line}" for line in recipe
-    )
+    return weights, "\n  ".join([f"Checked in stock torchvision: {agreement}. To load it:", *recipe])
 
 
 def is_marked(content: Mapping[str, Any]) -> bool:

@@ -162,13 +162,9 @@ class Detector:
         predictions: list[Prediction] = []
         for start in range(0, len(listed), self.batch_size):
             predictions += self.predict_batch(listed[start : start + self.batch_size], options)
-        if (
-            not self._has_warned
-            and (capped := next((found for found in predictions if found.capped), None)) is not None
-        ):
-            terminal.warn(
-                f"{self.info.cap_warning(capped.source or 'an image')} Prediction.capped marks each such image."
-            )
+        capped = [found.source or "an image" for found in predictions if found.capped]
+        if capped and not self._has_warned:
+            terminal.warn(f"{self.info.cap_warning(capped[0])} Prediction.capped marks each such image.")
             self._has_warned = True
         return predictions if listed is images else predictions[0]
 

@@ -68,20 +68,15 @@ class Pipeline(nn.Module):
     def batch(self, images: Sequence[Tensor]) -> list[Detections]:
         """Only images of one size after resizing share a pass, since padding would change what is found."""
         device, resized = next(self.parameters()).device, [self.resize(image) for image in images]
+        by_size = defaultdict(list)
+        for row, image in enumerate(resized):
+            by_size[image.shape].append(row)
         found: dict[int, Detections] = {}
-        for rows in _by_size(resized):
+        for rows in by_size.values():
             sizes = [(images[row].shape[1], images[row].shape[2]) for row in rows]
-            found |= dict(
-                zip(rows, self.model.detections([resized[row].to(device) for row in rows], sizes), strict=True)
-            )
+            detections = self.model.detections([resized[row].to(device) for row in rows], sizes)
+            found.update(zip(rows, detections, strict=True))
         return [Detections(*(field.cpu() for field in found[row])) for row in range(len(images))]
-
-
-def _by_size(images: Sequence[Tensor]) -> list[list[int]]:
-    rows = defaultdict(list)
-    for row, image in enumerate(images):
-        rows[image.shape].append(row)
-    return list(rows.values())
 
 
 def with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from frcnn.errors import UserError, import_extra
 from frcnn.inference.sources import ImageLike, to_pixels
-from frcnn.reporting.drawing import draw_boxes
+from frcnn.reporting.drawing import class_colour, draw_boxes
 
 _KEPT_IMAGES, _KEPT_BYTES = 1000, 256 << 20
 _NOTEBOOK_SIZE = (1280, 1280)
@@ -141,7 +141,8 @@ class Prediction:
 
 def drawn_on(image: Image.Image, found: Prediction) -> Image.Image:
     ids = None if found.ids is None else found.ids.tolist()
-    return draw_boxes(image, found.boxes.tolist(), found.names, found.scores.tolist(), classes=found.classes, ids=ids)
+    colours = [class_colour(label) for label in found.labels.tolist()]
+    return draw_boxes(image, found.boxes.tolist(), found.names, found.scores.tolist(), colours=colours, ids=ids)
 
 
 def known_classes(asked: str | Iterable[Any], classes: Sequence[str]) -> set[str]:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,20 +31,13 @@ def draw_boxes(
     names: Sequence[str],
     scores: Any = None,
     *,
-    classes: Sequence[str] = (),
-    colours: Sequence[str] | None = None,
+    colours: Sequence[str],
     ids: Sequence[int] | None = None,
 ) -> Image.Image:
-    """A copy of `image` with each box (x1, y1, x2, y2; list, array or tensor) and its name; "" draws no label.
-
-    A box has its entry in `colours`, else the colour of its name's place in `classes`, else one that its name gives.
-    """
+    """A copy of `image` with each box (x1, y1, x2, y2; list, array or tensor) and its name; "" draws no label."""
     canvas = image.convert("RGB")
     if not len(names):
         return canvas
-    if colours is None:
-        places = {name: place for place, name in enumerate(classes)}
-        colours = [class_colour(places.get(name, zlib.crc32(ascii(name).encode()))) for name in names]
     titles = [_one_line(name) for name in names]
     texts = titles
     if scores is not None:

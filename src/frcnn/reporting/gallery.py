@@ -1,5 +1,6 @@
 """The pages' images: truth beside detections, and crops round single boxes. None is decoded larger than needed."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -87,10 +88,9 @@ def side_by_side(models: Sequence[Analysis], index: int) -> dict[str, Any]:
     """One image with its truth, and with each model's detections. A single model's tiny mistakes get close-ups."""
     catalog, name = models[0].catalog, models[0].catalog.path(index).name
     tiny = _tiny_mistakes(models[0], index) if len(models) == 1 else []
+    zoom = max((_CLOSE_UP.side / _CLOSE_UP.window_side(box) for box, *_ in tiny), default=0)
     try:
-        photo = _Photo(
-            catalog, index, max((_CLOSE_UP.side / _CLOSE_UP.window_side(box) for box, *_ in tiny), default=0)
-        )
+        photo = _Photo(catalog, index, zoom)
     except UserError as error:  # it went after it was scored; the rest of the page is still worth having
         return {"name": name, "error": str(error)}
     image, scale = photo.whole()
@@ -147,15 +147,14 @@ def suspect_crops(catalog: Catalog, suspects: Sequence[Suspect]) -> list[dict[st
             crops |= {place: {"error": str(error)} for place in places}
             continue
         for place in places:
+            suspect = suspects[place]
             shown = {
-                "suggestion": boxes[place, 1:]
-                if suspects[place].kind in (Kind.MISSING, Kind.BAD_BOX)
-                else boxes[place, :0],
-                "label": boxes[place, :0] if suspects[place].label is None else boxes[place, :1],
-                "other labels": catalog.boxes[catalog.rows(index)],
+                "suggestion": [suspect.suggested_box] if suspect.kind in (Kind.MISSING, Kind.BAD_BOX) else [],
+                "label": [] if suspect.label is None else [suspect.box],
+                "other labels": catalog.boxes[catalog.rows(index)].tolist(),
             }
-            colours = [SUSPECT_COLOURS[name] for name, each in shown.items() for _ in range(len(each))]
-            uri = photo.crop(_SUSPECT, around[place], np.concatenate(list(shown.values())), colours)
+            colours = [SUSPECT_COLOURS[name] for name, each in shown.items() for _ in each]
+            uri = photo.crop(_SUSPECT, around[place], np.array([*itertools.chain(*shown.values())]), colours)
             crops[place] = {"error": None, "uri": uri}
     return [crops[place] for place in range(len(suspects))]
 

@@ -10,11 +10,12 @@ from frcnn.evaluation.intervals import Interval
 from frcnn.evaluation.metrics import Metrics
 from frcnn.evaluation.results import some_names
 from frcnn.evaluation.suspects import Kind, Suspect
-from frcnn.evaluation.thresholds import Threshold
+from frcnn.evaluation.thresholds import Threshold, by_label
 from frcnn.terminal import plural
 
 _CLASSES_LISTED, _SUSPECTS_LISTED = 12, 5
 _FEW_SCENES = 20
+_WEAK_AP50 = 0.3
 
 
 def format_figure(figure: float | None) -> str:
@@ -75,27 +76,29 @@ def score_warnings(metrics: Metrics) -> list[str]:
     return warnings
 
 
+def review_warnings(metrics: Metrics) -> list[str]:
+    """What makes correct labels look suspect."""
+    warnings = []
+    if metrics["AP50"] is not None and metrics["AP50"] < _WEAK_AP50:
+        warnings.append(f"with an AP50 of {metrics['AP50']:.3f}, most suspects will be the model's own mistakes.")
+    if metrics["images_at_cap"]:
+        warnings.append(cap_warning(metrics["images_at_cap"], metrics["max_detections"]))
+    return warnings
+
+
 def cap_warning(images: int, cap: int) -> str:
     return f"{plural(images, 'image')} reached model.max_detections={cap}: the rest count as missed. Raise it."
 
 
 def class_table(metrics: Metrics) -> str:
     """The weakest classes first."""
-    classes = metrics["per_class"]
-    threshold = metrics.get("threshold", "n/a")  # a run's metrics get their details when it ends
-    thresholds = threshold if isinstance(threshold, dict) else dict.fromkeys(classes, threshold)
+    classes, columns = metrics["per_class"], ("AP", "AP50", "precision", "recall")
     names = sorted((name for name in classes if classes[name]["objects"]), key=lambda name: classes[name]["AP"])
-    columns = ("AP", "AP50", "precision", "recall")
     rows = [
-        [
-            name,
-            classes[name]["objects"],
-            *(format_figure(classes[name].get(each)) for each in columns),
-            thresholds.get(name, 1.0),
-        ]
-        for name in names[:_CLASSES_LISTED]
+        [name, classes[name]["objects"], *(format_figure(classes[name][each]) for each in columns), threshold]
+        for name, threshold in zip(names, by_label(metrics["threshold"], names).tolist(), strict=True)
     ]
-    table = terminal.table(["class", "objects", *columns, "threshold"], rows)
+    table = terminal.table(["class", "objects", *columns, "threshold"], rows[:_CLASSES_LISTED])
     better = len(names) - _CLASSES_LISTED
     return f"{table}\nand {plural(better, 'better class')} in metrics.json" if better > 0 else table
 
@@ -156,16 +159,13 @@ def say_suspects(suspects: Sequence[Suspect], catalog: Catalog, warnings: Sequen
     among = f"{plural(len(catalog.boxes), 'label')} in {plural(len(catalog), 'image')}"
     counts = Counter(suspect.kind for suspect in suspects)
     kinds = ", ".join(f"{counts[kind]:,} {kind}" for kind in Kind if counts[kind])
-    result = (
-        f"{plural(len(suspects), 'suspect')} among {among}: {kinds}"
-        if suspects
-        else f"The model agrees with all {among}."
-    )
-    _say_result(result, warnings)
-    if rows := [
+    found = f"{plural(len(suspects), 'suspect')} among {among}: {kinds}"
+    _say_result(found if suspects else f"The model agrees with all {among}.", warnings)
+    rows = [
         [each.source.name, each.kind, f"{each.score:.2f}", each.label or "-", each.suggestion or "-"]
         for each in suspects[:_SUSPECTS_LISTED]
-    ]:
+    ]
+    if rows:
         terminal.say("\n" + terminal.table(["image", "kind", "score", "label", "suggestion"], rows))
 
 

@@ -14,7 +14,7 @@ from frcnn.datasets.images import read_pil_image
 from frcnn.errors import Stopped
 from frcnn.evaluation.thresholds import by_label
 from frcnn.hardware.resources import peak_memory
-from frcnn.reporting.drawing import draw_boxes
+from frcnn.reporting.drawing import class_colour, draw_boxes
 from frcnn.training.callbacks.progress import Throughput
 from frcnn.training.loggers import log_validation, send
 from frcnn.training.module import DetectorModule
@@ -79,4 +79,4 @@ def _picture(catalog: Catalog, index: int, scores: Scores) -> Image.Image:
     found = found.best_first().select(np.arange(min(len(found), _BOXES)))
     names = [catalog.classes[label] for label in found.labels]
     picture = picture.resize(size[::-1])
-    return draw_boxes(picture, found.boxes * scale, names, found.scores, classes=catalog.classes)
+    return draw_boxes(picture, found.boxes * scale, names, found.scores, colours=[*map(class_colour, found.labels)])
