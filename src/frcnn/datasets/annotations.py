@@ -6,10 +6,9 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from frcnn.config.dotted import Config, lookup, updated
 from frcnn.errors import UserError
@@ -115,7 +114,7 @@ def _names(labels: Any, classes: Sequence[str] | None, file: str) -> list[str]:
     for label in labels:
         if isinstance(label, str) and (classes is None or label in classes):
             names.append(str(label))
-        elif isinstance(label, int | np.integer) and classes is not None and 0 <= label < len(classes):
+        elif isinstance(label, Integral) and classes is not None and 0 <= int(label) < len(classes):
             names.append(str(classes[int(label)]))
         else:
             raise UserError(
@@ -126,6 +125,8 @@ def _names(labels: Any, classes: Sequence[str] | None, file: str) -> list[str]:
 
 
 def _corners(boxes: Any, count: int, file: str) -> list[list[float]]:
+    import numpy as np  # here, since every command imports this file before it can print its help
+
     with suppress(TypeError, ValueError):
         array = np.array(boxes.tolist() if hasattr(boxes, "tolist") else boxes, dtype=float)
         if (array.shape == (count, 4) or array.size == count == 0) and np.isfinite(array).all():
