@@ -52,6 +52,8 @@ def test_every_documented_command_has_valid_keys_and_values(source, frcnn_cli, m
     for arguments in documented(source):
         if any(word.startswith(("hydra/", "--config-")) for word in arguments):
             continue  # it needs a plugin or a file of the reader's; the tests of sweeps and configs run those
+        for variable in re.findall(r"oc\.env:(\w+)", " ".join(arguments)):
+            monkeypatch.setenv(variable, "set by the reader")
         status, output = frcnn_cli(*arguments, *["--dry-run"] * (arguments[0] == "trainval_net"))
         assert status == 0, f"{shlex.join(arguments)}\n{output}"
 
