@@ -33,6 +33,7 @@ STOP_SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signa
 _SECONDS_TO_SAVE = 120  # that the other ranks get once one has stopped for a signal
 _SECONDS_TO_FAIL = 1  # that they get once one has failed, to give their own reasons
 _OTHER_LAUNCHERS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")  # Lightning would obey them
+_RANK_PROGRAM = "import sys; from frcnn.hardware.launch import run_rank; sys.exit(run_rank(sys.argv[1]))"
 
 
 def handle_stop_signals(handler: Callable[[int, FrameType | None], None]) -> None:
@@ -106,7 +107,7 @@ def _start_rank(rank: int, count: int, port: int, mailbox: Path) -> "subprocess.
     place |= {"GROUP_RANK": 0, "MASTER_PORT": port}
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_LAUNCHERS}
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "frcnn.hardware.launch", str(mailbox)],
+        [sys.executable, "-P", "-c", _RANK_PROGRAM, str(mailbox)],
         env={**inherited, **{name: str(value) for name, value in place.items()}, "MASTER_ADDR": "127.0.0.1"},
         stdin=subprocess.PIPE,
         start_new_session=True,  # or a Ctrl-C would arrive twice: from the terminal and from us
@@ -151,8 +152,8 @@ def _raise_first_cause(statuses: list[int | None], mailbox: Path) -> None:
 
 
 @terminal.ignore_broken_pipe()
-def _run_rank(mailbox: Path) -> int:
-    rank = int(os.environ["RANK"])
+def run_rank(folder: str) -> int:
+    mailbox, rank = Path(folder), int(os.environ["RANK"])
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     terminal.console.quiet = rank > 0
     failure: Exception
@@ -176,7 +177,3 @@ def _end_with_launcher() -> None:
     """Standard input closes when the launcher dies, and with it its lock on the run folder."""
     os.read(0, 1)
     os._exit(1)
-
-
-if __name__ == "__main__":
-    sys.exit(_run_rank(Path(sys.argv[1])))
