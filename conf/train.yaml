@@ -25,6 +25,10 @@ checkpoint:
   monitor: AP
   prefer_last: true
 
+derive:
+  size_limit: 448
+  epochs_factor: 1
+
 ema:
   decay: 0.998
 

@@ -21,7 +21,7 @@ from frcnn.inference.video import VIDEO_SUFFIXES
 from tests.conftest import REPOSITORY
 from tests.inference.checkpoints import untrained
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 FOLLOWED = [page for page in PAGES if page.stem in ("README", "evaluation", "thresholds", "predict", "video", "export")]
 MODULES = [importlib.import_module(f"frcnn.commands.{command.module}") for command in cli.COMMANDS.values()]
 

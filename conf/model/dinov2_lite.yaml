@@ -8,6 +8,7 @@ vit:
   width: 256
   detail_stride: 8
   trainable_blocks: 0
+  pretrained_heads: true
 refine: false
 test_flip: false
 score_floor: 0.03

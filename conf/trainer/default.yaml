@@ -9,7 +9,7 @@ budget: null
 max_time: null
 accumulate_grad_batches: 1
 gradient_clip_val: 10.0
-check_val_every_n_epoch: 1
+check_val_every_n_epoch: auto
 limit_train_batches: null
 limit_val_batches: null
 log_every_n_steps: 10

@@ -7,7 +7,7 @@ from benchmarks.contenders import train_config
 from frcnn.config.settings import TrainSettings
 from frcnn.datasets.dataset import open_dataset
 from frcnn.inference.pipeline import build_model
-from frcnn.training.derive import derive_settings
+from frcnn.training.derive import derive_settings, with_validation_interval
 from tests.data import test_tiles
 
 
@@ -138,3 +138,23 @@ def test_small_images_are_enlarged_only_for_small_objects(labelled, side, min_si
 def test_the_cap_on_detections_has_room_for_the_most_crowded_image(objects, cap):
     catalog = test_tiles.labelled([[(0, 0, 0, 60, 60)] * count for count in (2, objects)], (480, 640))
     assert derive_settings(settings_of(), catalog)["model.max_detections"] == cap
+
+
+def test_the_accurate_recipe_is_longer_and_larger_only_for_small_objects(labelled):
+    small, large = (derive_settings(settings_of("experiment=accurate"), labelled(side)) for side in (6, 100))
+    assert (small["model.min_size"], large["model.min_size"], large["trainer.max_epochs"]) == (640, 224, 60)
+
+
+@pytest.mark.parametrize(
+    ("train", "keys", "epochs"),
+    [
+        (8, [], 2),
+        (2, [], 8),
+        (2, ["trainer.check_val_every_n_epoch=1"], 1),
+        (2, ["+trainer.val_check_interval=0.5"], 1),
+    ],
+)
+def test_short_epochs_are_validated_less_often(labelled, train, keys, epochs):
+    images = labelled(50)
+    settings = with_validation_interval(settings_of(*keys), images.select(np.arange(train)), images)
+    assert settings.trainer.check_val_every_n_epoch == epochs

@@ -35,7 +35,7 @@ def test_the_fpn_recipe_is_torchvisions():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != "smoke"])
-def test_recipe_runs_on_the_official_layout(frcnn_cli, real_data, tmp_path, monkeypatch, name):
+def test_recipe_runs_on_the_official_layout(frcnn_cli, real_data, tmp_path, monkeypatch, tiny_vit, name):
     if train_config(f"experiment={name}")["weights"] == "coco":
         monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
         (tmp_path / "checkpoints").mkdir()
@@ -43,6 +43,7 @@ def test_recipe_runs_on_the_official_layout(frcnn_cli, real_data, tmp_path, monk
         torch.save(detection.fasterrcnn_resnet50_fpn_v2().state_dict(), file)
     root = real_data / ("coco-100" if name.startswith("coco") else "voc2007-10")
     small = ["model.min_size=128", "model.max_size=192", "model.roi.samples=8", "model.rpn.test_proposals=8"]
+    small += tiny_vit if train_config(f"experiment={name}")["model"]["vit"] else ()
     status, output = frcnn_cli(
         *("train", f"experiment={name}", f"data.root={root}", "run_dir=run", "trainer.accelerator=cpu", *small),
         *("model.pretrained=false", "data.batch_size=1", "optim.lr=1e-5", "trainer.precision=32-true"),

@@ -39,7 +39,8 @@ _OUR_OPTIONS = {
     "resnet152_fpn resnet18_fpn resnet18_lite resnet34_fpn resnet50_c4 resnet50_fpn resnet50_fpn_v2 vgg16",
     "optim": "adamw muon sgd sgd_classic",
     "trainer": "default",
-    "experiment": "coco_resnet101_c4 coco_resnet50_fpn cpu_accurate gpu_finetune smoke voc07_resnet101_c4 voc07_vgg16",
+    "experiment": "accurate coco_resnet101_c4 coco_resnet50_fpn cpu_accurate gpu_finetune smoke voc07_resnet101_c4 "
+    "voc07_vgg16",
 }
 _PLAINEST_OPTIONS = {"data/augment": "none", "model": "resnet50_fpn", "optim": "adamw"}
 _composing = threading.Lock()

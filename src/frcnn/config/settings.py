@@ -159,6 +159,7 @@ class ViT(Section):
     width: int = key(whole(4))
     detail_stride: int = key(COUNT)
     trainable_blocks: int = key(whole(0))
+    pretrained_heads: bool = key(FLAG)
 
 
 class FPN(Section):
@@ -272,7 +273,7 @@ class Trainer(Device):
     max_time: Any = key(TEXT | number(0) | TIME_UNITS | NULL, Kind.PLACEMENT)
     accumulate_grad_batches: int = key(COUNT)
     gradient_clip_val: float | None = key(number(0) | NULL)
-    check_val_every_n_epoch: int | None = key(COUNT | NULL)
+    check_val_every_n_epoch: int | str | None = key(COUNT | AUTO | NULL)
     limit_train_batches: int | float | None = key(SOME_BATCHES | NULL)
     limit_val_batches: int | float | None = key(BATCHES | NULL)
     log_every_n_steps: int = key(COUNT, Kind.PLACEMENT)
@@ -319,6 +320,11 @@ class Checkpointing(Section):
         )
     )
     prefer_last: bool = key(FLAG)
+
+
+class Derive(Section):
+    size_limit: int = key(whole(32))
+    epochs_factor: float = key(POSITIVE)
 
 
 class Cache(Section):
@@ -369,6 +375,7 @@ class TrainSettings(FindsRun):
     optim: Optim = section(Optim)
     trainer: Trainer = section(Trainer)
     checkpoint: Checkpointing = section(Checkpointing)
+    derive: Derive = section(Derive, Kind.FIXED)
     cache: Cache = section(Cache, Kind.PLACEMENT)
     ema: EMA = section(EMA)
     early_stopping: EarlyStopping = section(EarlyStopping)

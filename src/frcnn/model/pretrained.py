@@ -80,7 +80,7 @@ def _through_timm(weights: dict[str, Tensor], own: dict[str, Tensor], name: str)
 
 def load_vit(vit: ViT, file: str | None) -> None:
     """Fill a freshly built network, from `file` or else from the hub."""
-    path = Path(file).expanduser() if file else _download_vit(vit.name)
+    path = Path(file).expanduser() if file else download_vit(vit.name)
     if not path.is_file():
         raise UserError(f"model.vit.file={path}: there is no such file.\nGive the weights of {vit.name}, or null.")
     weights = _read(path)
@@ -130,7 +130,7 @@ def _download_imagenet(name: str) -> Path:
     return _download(_timm_repository(name, "model.backbone", remedy), what="ImageNet weights", remedy=remedy)
 
 
-def _download_vit(name: str) -> Path:
+def download_vit(name: str) -> Path:
     remedy = "model.vit.file=FILE, or train from scratch with model=resnet18_lite model.pretrained=false."
     repository = name if name in TRANSFORMERS_NETWORKS else _timm_repository(name, "model.vit.name", remedy)
     return _download(repository, what="transformer weights", remedy=remedy)

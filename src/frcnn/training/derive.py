@@ -28,7 +28,7 @@ from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint
 
 _SMALL_OBJECT = 26  # pixels that the smallest objects should measure in the input
-_USUAL_SHORT_SIDE, _LARGEST_SHORT_SIDE = 224, 448
+_USUAL_SHORT_SIDE, _UNTILED_SHORT_SIDE = 224, 448
 _TINY_OBJECT, _TILED_OBJECT = 10, 20  # input pixels: a class under the first calls for tiles, which aim at the second
 _TILE_GAIN = 1.5  # tiles are for pictures that the input shrinks at least so many times
 _MOST_ENLARGEMENT = 4
@@ -38,6 +38,7 @@ _USUAL_RATIOS, _SERVED_RATIOS, _MOST_RATIOS = [0.5, 1.0, 2.0], (0.4, 2.5), 7
 _LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees at stride 16
 _STAGES_TO_STRIDE_8 = 3
 _IMAGES_SEEN, _MOST_EPOCHS = 1300, 40
+_TRAINED_PER_VALIDATED = 2  # images, which keeps validation to about a fifth of a run
 _PARTS_OF_THE_NETWORK = ("model.strides", "model.frozen_stages", "model.anchor_sizes", "model.anchor_ratios")
 _INPUT_KEYS = ("model.min_size", "model.max_size", "data.tile")
 SCALE_KEYS = (*_INPUT_KEYS, "model.vit.cell")
@@ -67,10 +68,21 @@ def with_derived(
     return settings
 
 
+def with_validation_interval(settings: TrainSettings, train: Catalog, val: Catalog) -> TrainSettings:
+    """Few training images make short epochs, and validating after each would take most of the run."""
+    if settings.trainer.check_val_every_n_epoch != "auto":
+        return settings
+    is_within_epochs = settings.trainer.val_check_interval is not None
+    epochs = 1 if is_within_epochs else max(1, round(_TRAINED_PER_VALIDATED * len(val) / len(train)))
+    if epochs > 1:
+        terminal.say(f"Epochs are short beside a validation, so trainer.check_val_every_n_epoch={epochs}.")
+    return settings.updated({"trainer.check_val_every_n_epoch": epochs})
+
+
 def describe_tiles(settings: TrainSettings, train: Catalog) -> str:
     tile, size = settings.data.tile, settings.model.min_size
     assert tile is not None
-    height, width = _typical_size(train)
+    height, width = typical_size(train)
     tiles, crops = tile_count(height, width, tile), len(training_crops(train, tile))
     small = by_class(train, input_sides(train, Scaling(size, settings.model.max_size, tile)), 0.5).min()
     return (
@@ -94,12 +106,13 @@ def derive_settings(settings: TrainSettings, train: Catalog, backbone: nn.Module
             return own
         return derived.setdefault(key, rule())
 
+    limit = settings.derive.size_limit
     leaves_size_open = model.plain["min_size"] == model.plain["max_size"] == "auto"
     tile = settle("data.tile", lambda: _needed_tile(train) if leaves_size_open else None)
     if tile is not None:
         height, width = train.sizes[train.sizes.prod(1).argmax()].tolist()
         check_tile_count(height, width, tile)
-    min_size = settle("model.min_size", lambda: _short_side(train) if tile is None else _tile_input(train, tile))
+    min_size = settle("model.min_size", lambda: _short_side(train, limit) if tile is None else _tile_input(train, tile))
     max_size = settle("model.max_size", lambda: _long_side(train, min_size) if tile is None else min_size)
     # Enlarging a tile shows the transformer nothing new, and would cost it most.
     settle("model.vit.cell", lambda: min(64, round(_CELL * max(1, min_size / (tile or min_size)))))
@@ -118,15 +131,15 @@ def derive_settings(settings: TrainSettings, train: Catalog, backbone: nn.Module
 
     if train.pixel_range and settings.data.pixel_range == "auto":
         derived["data.pixel_range"] = list(train.pixel_range)
-    settle("trainer.max_epochs", lambda: _epochs(train, tile))
+    settle("trainer.max_epochs", lambda: math.ceil(settings.derive.epochs_factor * _epochs(train, tile)))
     return derived
 
 
-def _short_side(train: Catalog) -> int:
+def _short_side(train: Catalog, limit: int) -> int:
     shares = object_sides(train) / train.sizes.min(1)[train.box_images()[~train.ignored]]
     wanted = _SMALL_OBJECT / np.quantile(shares, 0.05) if len(shares) else 0
     least = min(_USUAL_SHORT_SIDE, np.median(train.sizes.min(1)))  # only small objects justify enlarging an image
-    return _multiple_of_32(np.clip(wanted, least, _LARGEST_SHORT_SIDE))
+    return _multiple_of_32(np.clip(wanted, least, limit))
 
 
 def _long_side(train: Catalog, short_side: int) -> int:
@@ -138,11 +151,11 @@ def _needed_tile(train: Catalog) -> int | None:
     """None unless shrinking whole pictures would leave a class tiny. Of the sides that suit, the one of least work."""
     if not train.class_counts().any():
         return None
-    whole = Scaling(_LARGEST_SHORT_SIDE, _long_side(train, _LARGEST_SHORT_SIDE), None)
+    whole = Scaling(_UNTILED_SHORT_SIDE, _long_side(train, _UNTILED_SHORT_SIDE), None)
     shrunk, own = (by_class(train, sides, 0.25) for sides in (input_sides(train, whole), object_sides(train)))
     if not ((shrunk < _TINY_OBJECT) & (own >= _TILE_GAIN * shrunk)).any():
         return None
-    size, scale = _typical_size(train), _tile_scale(train)
+    size, scale = typical_size(train), _tile_scale(train)
     tiles = [16 * round(side / scale / 16) for side in _TILE_INPUTS]
     return min(tiles, key=lambda tile: tile_count(*size, tile) * tile**2)
 
@@ -158,7 +171,7 @@ def _tile_input(train: Catalog, tile: int) -> int:
     return 32 * round(float(wanted) / 32)
 
 
-def _typical_size(train: Catalog) -> tuple[int, int]:
+def typical_size(train: Catalog) -> tuple[int, int]:
     height, width = train.sizes[np.argsort(train.sizes.prod(1), kind="stable")[len(train) // 2]].tolist()
     return height, width
 

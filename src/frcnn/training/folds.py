@@ -80,7 +80,7 @@ def _training_job(job: Job[ReviewSettings], catalog: Catalog) -> Job[TrainSettin
     own_keys = job.settings.plain.keys() - defaults.keys() - {"callbacks", "module"}
     settings = TrainSettings({key: value for key, value in job.settings.plain.items() if key not in own_keys})
     reading = {key: defaults["data"][key] for key in vars(Data) if key in defaults["data"]}
-    reading |= _OUR_COCO_FILES | {"pixel_range": list(catalog.pixel_range or ()) or "full"}
+    reading |= _OUR_COCO_FILES | {"duplicate_boxes": "keep", "pixel_range": list(catalog.pixel_range or ()) or "full"}
     kept = ("tile", "batch_size", "num_workers", "worker_timeout")
     changes = {f"data.{key}": value for key, value in reading.items() if key not in kept}
     # One input size, since frozen features are stored by the resized image.

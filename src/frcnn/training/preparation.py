@@ -23,11 +23,12 @@ from frcnn.runs import folder, resuming
 from frcnn.runs.checkpoint import RunState
 from frcnn.runs.identity import as_requested, without_notes
 from frcnn.runs.resuming import Plan
-from frcnn.training.derive import with_derived
+from frcnn.training.derive import with_derived, with_validation_interval
 from frcnn.training.exposure import with_exposure
 from frcnn.training.optim import check_arguments
 from frcnn.training.parts import Parts
 from frcnn.training.placement import checked_trainer, reset_device_settings
+from frcnn.training.recipes import with_recipe
 from frcnn.training.trainer import check_validation, expand_fast_dev_run
 
 # Runs in two threads would share the log and the signals, and a folder's lock does not tell them apart.
@@ -117,8 +118,11 @@ def _prepare(
     if _label(settings) == "demo" and settings.data.root is None:
         terminal.say("No data.root is given, so this trains on a generated demo.")
     terminal.say(dataset.describe())
+    if plan.saved is None:
+        settings = with_recipe(settings, dataset, started=plan.started)
     dataset = with_exposure(dataset, plan)
     settings = with_derived(settings, dataset.splits["train"], parts.backbone)
+    settings = with_validation_interval(settings, dataset.splits["train"], dataset.splits["val"])
     if settings.trainer.budget is not None and settings.optim.schedule == "cosine":
         terminal.say("With trainer.budget the schedule is optim.schedule=trapezoid: a cosine needs the length at once.")
         settings = settings.updated({"optim.schedule": "trapezoid"})

@@ -13,6 +13,7 @@ from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.inference.pipeline import build_model
 from frcnn.model.detector import FasterRCNN
+from frcnn.model.pretrained_heads import load_heads
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
 from frcnn.terminal import say
@@ -44,6 +45,8 @@ def new_model(
     )
     if weights:
         load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
+    elif load_weights and settings.model.vit and settings.model.vit.pretrained_heads:
+        load_heads(model, settings.model.plain, classes)
     return model
 
 
