@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from frcnn import shell, terminal
 from frcnn.config.dotted import lookup
+from frcnn.config.composing import composed
 from frcnn.config.job import Job
 from frcnn.config.settings import CheckSettings, TrainSettings
 
@@ -74,7 +75,7 @@ def _fit_model(settings: CheckSettings, dataset: "Dataset") -> tuple[TrainSettin
     train = dataset.splits.get("train")
     if train is None or not train.class_counts().any():
         return None, []
-    asked = TrainSettings(settings.plain | {"weights": None, "trainer": {"max_epochs": None}})
+    asked = TrainSettings(composed("train")[0] | settings.plain)
     derived = asked.updated(derive_settings(asked, train))
     caps = [each for split in dataset.splits.values() for each in cap_misfits(split, derived.model.max_detections)]
     caps.sort(key=lambda misfit: misfit.remedy["model.max_detections"])

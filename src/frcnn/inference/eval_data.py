@@ -23,7 +23,7 @@ from frcnn.runs.finding import with_moved_paths
 _PLACES = ("root", *SPLITS, "images")
 _HOW_TO_READ = (  # true of one export, and not of the next
     *("format", "box_format", "yolo_rows", "voc_origin", "iscrowd", "boxes_drawn_on", "class_field", "encoding"),
-    *("size_mismatch", "download"),
+    *("size_mismatch", "download", "unlabelled", "duplicate_boxes"),
 )
 
 
@@ -56,7 +56,11 @@ def open_split(job: Job[ScoresSplit], state: RunState | None, info: ModelInfo | 
     named = [split for split in SPLITS if job.given.get(f"data.{split}") is not None]
     name = "test" if "split" not in job.given and named == ["test"] else job.settings.split
     data = data_settings(job, state, info)
-    as_trained = _is_own(data, state) or (name == "val" and _holds_own_validation(data, state))
+    as_trained = _is_own(data, state)
+    if state is not None and not as_trained and name == "val":
+        moved = data | {key: state.config["data"][key] for key in _HOW_TO_READ if f"data.{key}" not in job.given}
+        if _holds_own_validation(moved, state):
+            data, as_trained = moved, True
     dataset = open_data(data, state, (name,), need_images=info is not None, as_trained=as_trained)
     return Split(name, dataset, data)
 
@@ -135,9 +139,9 @@ def _under_given(job: Job[ScoresSplit | ExportSettings], own: Config) -> Config:
     return updated(own, given)
 
 
-def _holds_own_validation(data: Config, state: RunState | None) -> bool:
+def _holds_own_validation(data: Config, state: RunState) -> bool:
     """Whether this is the checkpoint's data under another path. If it has only val, most of that was trained on."""
-    if data["root"] is not None and state and (fingerprint := state.data_fingerprint.get("val")):
+    if data["root"] is not None and (fingerprint := state.data_fingerprint.get("val")):
         with suppress(UserError):
             return open_dataset(data, splits=("val",), as_trained=True).splits["val"].fingerprint() == fingerprint
     return False
