@@ -1,6 +1,7 @@
 name: adamw
 lr: 1.0e-3
 backbone_lr_factor: 0.5
+heads_lr_factor: 0.3
 vit_lr: 1.0e-5
 vit_layer_decay: 0.8
 weight_decay: 0.05

@@ -2,6 +2,7 @@ name: sgd
 lr: 0.005
 momentum: 0.9
 backbone_lr_factor: 1.0
+heads_lr_factor: 0.3
 vit_lr: 1.0e-5
 vit_layer_decay: 0.8
 weight_decay: 5.0e-4

@@ -156,7 +156,8 @@ def test_the_documented_optuna_search_runs(frcnn_cli, tiny, tmp_path):
     status, output = frcnn_cli(*documented("sweeper=optuna"), *tiny, "hydra.sweeper.n_trials=3")
     assert status == 0, output
     [file] = tmp_path.glob("runs/sweep_*/optimization_results.yaml")
-    scores = [max(entry["AP"] for entry in run["history"]) for run in facts_of_runs(tmp_path / "runs")]
+    runs = facts_of_runs(tmp_path / "runs")
+    scores = [entry["AP"] for run in runs for entry in run["history"] if entry["step"] == run["best_step"]]
     assert len(scores) == 3
     assert yaml.safe_load(file.read_text())["best_value"] == max(scores)
     assert "Best parameters" in output

@@ -69,7 +69,13 @@ def logger_warnings(run):
 @pytest.mark.parametrize("fault", [None, "refused", *(pytest.param(each, marks=slow) for each in ("full", "exit"))])
 @pytest.mark.parametrize("hooks", [HOOKS, *(pytest.param((hook,), marks=slow) for hook in HOOKS)])
 def test_a_failing_logger_costs_one_warning_and_the_others_go_on(tiny, hooks, fault):
-    run = frcnn.train(tiny | SHORT | IMPATIENT | {"logger": "csv"}, logger=Faulty(hooks, fault))
+    def as_callbacks_do(trainer):  # the run itself has no use for these two
+        for logger in trainer.loggers:
+            logger.log_graph(trainer.lightning_module)
+            getattr(logger, "save_dir", None)
+
+    callback = Hooks({"on_train_start": as_callbacks_do})
+    run = frcnn.train(tiny | SHORT | IMPATIENT | {"logger": "csv"}, logger=Faulty(hooks, fault), callbacks=callback)
     assert run.state == "finished"
     assert run.best.is_file()
     [warning] = [line for line in logger_warnings(run) if "Faulty" in line]

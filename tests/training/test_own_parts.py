@@ -202,7 +202,8 @@ def test_stock_callbacks_stop_the_run_and_save_beside_its_own_files(tiny):
     saving = ModelCheckpoint("mine", monitor="val/AP", mode="max")
     run = frcnn.train(tiny | {"trainer.max_epochs": 9}, callbacks=[stopping, saving, TQDMProgressBar()])
     assert (run.state, read_checkpoint(run.last)["global_step"]) == ("finished", 8)
-    assert saving.best_model_score == pytest.approx(run.metrics["AP"])
+    scores = [entry["AP"] for entry in read_checkpoint(run.last)["frcnn"]["history"]]
+    assert saving.best_model_score == pytest.approx(max(scores))
     assert frcnn.Detector.load(saving.best_model_path).classes == run.detector().classes
 
 

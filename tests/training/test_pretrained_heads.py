@@ -48,6 +48,16 @@ def test_a_new_run_starts_from_them_unless_the_key_is_off(train, packed, wanted)
     assert torch.allclose(read_checkpoint(run.last)["state_dict"][f"model.{LAYER}"], made, atol=1e-3) == wanted
 
 
+@pytest.mark.parametrize(
+    ("keys", "factor"),
+    [({}, 0.3), ({"data.classes": ["circle", {"square": "box"}]}, 0.65), ({"model.vit.pretrained_heads": False}, 1)],
+)
+def test_their_hidden_layers_learn_slowly_as_far_as_they_know_the_classes(train, keys, factor):
+    groups = read_checkpoint(train(keys).last)["optimizer_states"][0]["param_groups"]
+    factors = {name: group["lr_factor"] for group in groups for name in group["param_names"]}
+    assert (factors[LAYER], factors["roi_heads.box_predictor.cls_score.weight"]) == pytest.approx((factor, 1))
+
+
 @pytest.mark.parametrize("is_saved_again", [False, True])
 def test_scoring_on_their_images_is_warned_of(train, shapes, tmp_path, capsys, is_saved_again):
     data = shutil.copytree(shapes, tmp_path / "data")

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import lookup
 from frcnn.config.composing import composed
+from frcnn.config.dotted import lookup
 from frcnn.config.job import Job
 from frcnn.config.settings import CheckSettings, TrainSettings
 

@@ -237,6 +237,7 @@ class Optim(Section):
     name: str = key(one_of("sgd", "adamw", "muon"), Kind.FIXED)
     lr: float = key(POSITIVE)
     backbone_lr_factor: float = key(number(0))
+    heads_lr_factor: float = key(number(0))
     vit_lr: float = key(POSITIVE)
     vit_layer_decay: float = key(FRACTION)
     bias_lr_factor: float = key(number(0))

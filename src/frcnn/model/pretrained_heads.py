@@ -59,6 +59,13 @@ def has_heads(settings: Mapping[str, Any]) -> bool:
     return bool(vit) and vit["pretrained_heads"] and vit["name"] in heads_card().transformers
 
 
+def known_share(settings: Mapping[str, Any], classes: Sequence[str]) -> float:
+    """Of the classes, those that the model's heads were pre-trained on."""
+    if not has_heads(settings):
+        return 0.0
+    return sum(_row_of(name, heads_card().classes) is not None for name in classes) / len(classes)
+
+
 def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
     """Fill each part that fits, and say what is left random."""
     card, name = heads_card(), settings["vit"]["name"]

@@ -25,6 +25,7 @@ ADDED_KEYS: Config = {
     "model.vit": None,
     "model.vit.trainable_blocks": 0,
     "model.vit.pretrained_heads": False,
+    "optim.heads_lr_factor": 1.0,
     "optim.vit_lr": 1e-5,
     "optim.vit_layer_decay": 0.8,
     "trainer.budget": None,

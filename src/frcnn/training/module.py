@@ -28,6 +28,7 @@ from frcnn.inference.pipeline import Pipeline, build_resize
 from frcnn.inference.prediction import Prediction
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
+from frcnn.model.pretrained_heads import known_share
 from frcnn.model.structures import Detections, Piece
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
 from frcnn.training import resume
@@ -108,7 +109,8 @@ class DetectorModule(LightningModule):
         # Not with float16's loss scaling: fused SGD would keep uninitialised momentum from a skipped first step.
         fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
         added = [pair for pair in self.named_parameters() if resume.is_added(pair[0])]
-        return build_optimizer(self.model, self.settings.optim, fused=fused, added=added)
+        share = known_share(self.settings.model.plain, self.classes)
+        return build_optimizer(self.model, self.settings.optim, fused=fused, known_share=share, added=added)
 
     # The model
 

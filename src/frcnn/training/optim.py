@@ -30,18 +30,29 @@ _OWN_ARGUMENTS = {
 
 
 def build_optimizer(
-    model: nn.Module, optim: Optim, *, fused: bool, added: Iterable[tuple[str, nn.Parameter]] = ()
+    model: nn.Module,
+    optim: Optim,
+    *,
+    fused: bool,
+    known_share: float = 0.0,
+    added: Iterable[tuple[str, nn.Parameter]] = (),
 ) -> Optimizer:
-    """`added` are named parameters outside the model."""
+    """`added` are named parameters outside the model. `known_share` is that of the classes that the heads know.
+
+    Slow hidden layers keep what pre-trained heads know. That pays on familiar objects, and costs on new ones.
+    """
     members = defaultdict(list)
     block_rates = _block_rates(model, optim)
     for name, parameter in (*model.named_parameters(), *added):
         if parameter.requires_grad:
+            is_hidden = _is_hidden(name, parameter)
             factor = optim.backbone_lr_factor if name.startswith("backbone.body.") else 1.0
             factor = block_rates[parameter] / optim.lr if parameter in block_rates else factor
+            factor *= 1 - known_share * (1 - optim.heads_lr_factor) if is_hidden else 1.0
             factor *= optim.bias_lr_factor if name.endswith("bias") else 1.0
             decay = optim.weight_decay if parameter.ndim > 1 or optim.decay_biases else 0.0
-            members[factor, decay, optim.name == "muon" and _suits_muon(name, parameter)].append((name, parameter))
+            muon = optim.name == "muon" and is_hidden and min(len(parameter), parameter[0].numel()) <= _MUON_SIDE
+            members[factor, decay, muon].append((name, parameter))
     groups = [
         {"params": named, "lr_factor": factor, "weight_decay": decay, "muon": muon}
         for (factor, decay, muon), named in members.items()
@@ -75,12 +86,10 @@ def _block_rates(model: nn.Module, optim: Optim) -> dict[nn.Parameter, float]:
     }
 
 
-def _suits_muon(name: str, parameter: nn.Parameter) -> bool:
-    """Hidden layers of the heads. Published networks, output layers, and vectors, do better with AdamW."""
+def _is_hidden(name: str, parameter: nn.Parameter) -> bool:
+    """The heads' matrices and filters before their outputs. Only those suit Muon; the rest do better with AdamW."""
     layer = name.rpartition(".")[0].rpartition(".")[2]
-    if parameter.ndim < 2 or name.startswith(PUBLISHED) or layer in _OUTPUT_LAYERS:
-        return False
-    return min(len(parameter), parameter[0].numel()) <= _MUON_SIDE
+    return parameter.ndim > 1 and not name.startswith(PUBLISHED) and layer not in _OUTPUT_LAYERS
 
 
 @dataclass(frozen=True, kw_only=True)
