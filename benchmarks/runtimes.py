@@ -69,9 +69,9 @@ def main() -> None:
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         model = OnnxModel(content, name=precision, device="cpu")
-        detectors[f"ONNX Runtime, {precision}"] = Detector(model, model.info)
+        detectors[f"ONNX Runtime, {precision}"] = Detector(model, model.card)
         for rest in options.openvino:
-            detectors[f"OpenVINO, {precision} graph in {rest}"] = Detector(OpenVinoModel(content, rest), model.info)
+            detectors[f"OpenVINO, {precision} graph in {rest}"] = Detector(OpenVinoModel(content, rest), model.card)
 
     catalog = evenly_spaced(splits["val"], options.images)
     measurements = measure(detectors, catalog, clock=CLOCKS[options.clock])

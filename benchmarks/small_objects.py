@@ -18,7 +18,7 @@ from frcnn.data.transforms import Resize
 from frcnn.datasets.dataset import open_dataset
 from frcnn.evaluation.metrics import score
 from frcnn.inference.evaluator import detect_in_catalog
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.pipeline import Pipeline
 from frcnn.inference.tiling import detect_in_tiles
 from frcnn.model.structures import Detections
@@ -32,15 +32,15 @@ def search(options: argparse.Namespace) -> None:
     catalog = open_dataset({"root": options.data}, splits=[options.split]).splits[options.split]
     catalog = catalog.select(range(0, len(catalog), options.every))
     checkpoint = read_checkpoint(options.checkpoint)
-    info, pipeline = ModelInfo.from_checkpoint(checkpoint), Pipeline.from_checkpoint(checkpoint)
-    scale = checkpoint["frcnn"]["config"]["model"]["min_size"] / info.tile
+    card, pipeline = ModelCard.from_checkpoint(checkpoint), Pipeline.from_checkpoint(checkpoint)
+    scale = checkpoint["frcnn"]["config"]["model"]["min_size"] / card.tile
     whole = Pipeline(pipeline.model, Resize(*(round(side * scale) for side in sorted(catalog.sizes[0].tolist()))))
     rows = []
     for name, model, tile in (("tiles", pipeline, None), ("one pass", whole, 0)):
         start = time.perf_counter()
-        results = detect_in_catalog(Detector(model, info), catalog, tile=tile)
+        results = detect_in_catalog(Detector(model, card), catalog, tile=tile)
         seconds = (time.perf_counter() - start) / len(catalog)
-        metrics = score(catalog, results, max_detections=info.max_detections)
+        metrics = score(catalog, results, max_detections=card.max_detections)
         rows.append([name, format_figure(metrics["AP50"]), format_figure(metrics["AP"]), f"{seconds:.1f}"])
     print(table([f"{len(catalog)} pictures", "AP50", "AP", "seconds each"], rows))
 

@@ -120,7 +120,7 @@ def test_the_checkpoint_keeps_the_range_for_every_kind_of_input(thermal_run, frc
 @pytest.mark.slow
 def test_onnx_and_eval_use_the_checkpoints_range(thermal_run, frcnn_cli, tmp_path):
     assert frcnn_cli("export", f"ckpt_path={thermal_run.file()}", "out=model.onnx").status == 0
-    assert Detector.load(tmp_path / "model.onnx").info.pixel_range == (29000, 29510)
+    assert Detector.load(tmp_path / "model.onnx").card.pixel_range == (29000, 29510)
     put_pictures(tmp_path / "other", 29000, 29255)
     for name, extra in (("own", ()), ("given", ("data.pixel_range=[29000,29510]",))):
         assert frcnn_cli("eval", "ckpt_path=model.onnx", "data.root=other", f"out={name}", *extra).status == 0

@@ -21,7 +21,7 @@ def test_bccd(real_data):
 
 def test_chess(real_data):
     dataset = open_dataset({"root": str(real_data / "chess")}, splits=("train", "val", "test"))
-    assert counts(dataset) == {"train": (202, 2108), "val": (58, 386), "test": (29, 376)}
+    assert counts(dataset) == {"train": (202, 2108 - 1), "val": (58, 386), "test": (29, 376)}  # one is there twice
     assert dataset.splits["test"].class_ids == tuple(range(1, 14))
     assert "bishop (1 box in train)" in dataset.describe()
 

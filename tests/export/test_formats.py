@@ -59,7 +59,7 @@ def test_predict_eval_and_the_api_take_the_onnx_file(frcnn_cli, exported, checkp
     ours, trained = (json.loads((folder / "metrics.json").read_text()) for folder in (tmp_path, trained_run))
     assert ours["AP50"] == pytest.approx(trained["AP50"], abs=1e-3)
     detector = Detector.load(exported)
-    assert detector.info == Detector.load(checkpoint).info
+    assert detector.card == Detector.load(checkpoint).card
     with pytest.raises(UserError, match="no feature vectors"):
         detector(probe_image(9, 9), features=True)
     with pytest.raises(UserError, match="nms_iou is fixed"):

@@ -74,7 +74,7 @@ def test_the_metadata_says_how_it_was_made(exported, checkpoint):
     assert metadata["settings"]["rpn.test_proposals"] == 20
     assert metadata["precision"] == "int8"
     assert run_frcnn("--version").output == f"frcnn {metadata['frcnn_version']}\n"
-    assert Detector.load(exported[0]).info == Detector.load(checkpoint).info
+    assert Detector.load(exported[0]).card == Detector.load(checkpoint).card
 
 
 def test_a_large_loss_is_a_warning_with_a_remedy(checkpoint):
@@ -116,7 +116,7 @@ def test_a_tiled_transformer_keeps_its_tiles_and_the_parts_that_are_spared(frcnn
     for kept, is_quantised in (("[]", True), ("[vit,backbone,rpn,roi,edges]", False)):
         status, output = frcnn_cli(*export, "run_dir=run", f"keep_float={kept}")
         assert status == 0, output
-        assert Detector.load("a.onnx").info.tile == 64, output
+        assert Detector.load("a.onnx").card.tile == 64, output
         operators = operators_that_run("a.onnx", tmp_path)
         assert bool(operators["QGemm"]) == bool(operators["QLinearConv"]) == is_quantised
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from frcnn import Detector, Prediction
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.outputs import ObjectCounter
 from frcnn.inference.tracking import Tracker
 from frcnn.model.structures import Detections
@@ -68,7 +68,7 @@ def test_a_stream_gives_the_tracker_the_weak_boxes(tmp_path):
             return [Detections(box, torch.tensor([next(self.scores)]), label, torch.zeros(1, 0))]
 
     write_video(tmp_path / "a.mp4", range(6))
-    detector = Detector(Flickering(), ModelInfo(("bus",), (1,), 0.5, 100, 0.01, 0.5))
+    detector = Detector(Flickering(), ModelCard(("bus",), (1,), 0.5, 100, 0.01, 0.5))
     assert [found.ids.tolist() for found in detector.stream(tmp_path / "a.mp4", track=True)] == [[1], []] * 3
 
 

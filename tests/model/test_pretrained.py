@@ -69,6 +69,6 @@ def test_the_default_weights_are_asked_for_by_commit(settings, monkeypatch):
     monkeypatch.setattr(pretrained, "_reach_hub", lambda: None)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *arguments, **options: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *names, revision: asked.append(revision) or "file")
-    pretrained._download_vit(settings()["vit"]["name"])
+    pretrained.download_vit(settings()["vit"]["name"])
     pretrained._download_imagenet(settings()["backbone"])
     assert [len(revision) for revision in asked] == [40, 40]

@@ -10,7 +10,7 @@ from frcnn.training.optim import build_optimizer, clip_gradient_norm, learning_r
 
 OPTIM = {
     **{"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "decay_biases": False},
-    **{"backbone_lr_factor": 0.5, "bias_lr_factor": 2.0},
+    **{"backbone_lr_factor": 0.5, "heads_lr_factor": 0.3, "bias_lr_factor": 2.0},
     **{"warmup_steps": 4, "schedule": "cosine", "milestones": [2, 3], "gamma": 0.1},
 }
 

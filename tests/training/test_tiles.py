@@ -80,4 +80,4 @@ def test_a_stock_trainer_trains_on_tiles_and_its_checkpoint_remembers_them(seven
     trainer.fit(DetectorModule(experiment="smoke"), datamodule=data)
     trainer.save_checkpoint(tmp_path / "tiled.ckpt")
     assert data.batches.crops is not None
-    assert DetectorModule.load_from_checkpoint(tmp_path / "tiled.ckpt").detector().info.tile == 64
+    assert DetectorModule.load_from_checkpoint(tmp_path / "tiled.ckpt").detector().card.tile == 64

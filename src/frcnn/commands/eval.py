@@ -53,7 +53,7 @@ def run(job: Job[EvalSettings], backbone: "nn.Module | None" = None) -> dict[str
     split = evaluator.open_split(out)
     out.claim(out.path / "metrics.json")
     if evaluator.detector:  # what can fail does so before the work
-        evaluator.detector.info.chosen_threshold(settings.threshold)
+        evaluator.detector.card.chosen_threshold(settings.threshold)
         out.claim(out.path / "detections.json", out.path / "report.html")
         out.open()
 

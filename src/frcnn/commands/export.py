@@ -41,7 +41,7 @@ _ONE_AT_A_TIME = threading.Lock()  # PyTorch's ONNX exporter keeps its state in 
 def run(job: Job[ExportSettings], backbone: "nn.Module | None" = None) -> Path:
     from frcnn.export import formats, int8
     from frcnn.inference.loading import backbone_of
-    from frcnn.inference.model_info import ModelInfo
+    from frcnn.inference.model_card import ModelCard
     from frcnn.inference.pipeline import with_settings
     from frcnn.reporting.summary import describe_threshold
     from frcnn.runs.checkpoint import read_checkpoint
@@ -53,12 +53,12 @@ def run(job: Job[ExportSettings], backbone: "nn.Module | None" = None) -> Path:
     int8.check_settings(job)
     target = formats.target_file(source, settings.out, kind, is_int8=is_int8)
     checkpoint = formats.shareable(with_settings(read_checkpoint(source), settings.model_changes))
-    info = ModelInfo.from_checkpoint(checkpoint)
-    checkpoint["frcnn"]["threshold"] = threshold = info.chosen_threshold(settings.threshold)
+    card = ModelCard.from_checkpoint(checkpoint)
+    checkpoint["frcnn"]["threshold"] = threshold = card.chosen_threshold(settings.threshold)
     backbone = backbone_of(source, settings.backbone) if backbone is None else backbone
     guard = Guard(overwrite=settings.overwrite)
     guard.add_inputs([source])
-    data = int8.open_int8_data(job, source, info, guard) if is_int8 else None
+    data = int8.open_int8_data(job, source, card, guard) if is_int8 else None
 
     with _ONE_AT_A_TIME:
         guard.check(target, formats.is_export)
@@ -68,6 +68,6 @@ def run(job: Job[ExportSettings], backbone: "nn.Module | None" = None) -> Path:
             formats.write_export(checkpoint, target, kind, backbone)
         else:
             int8.export_int8(checkpoint, target, backbone, data, settings.keep_float)
-    formats.warn_of_tiles(info.tile, kind)
+    formats.warn_of_tiles(card.tile, kind)
     terminal.say(f"Wrote {shell.short_path(target)} ({target.stat().st_size / 1e6:.1f} MB).")
     return target

@@ -59,14 +59,14 @@ def run(job: Job[PredictSettings]) -> None:
 
     detector = load_detector(file, settings)
     detector.batch_size = settings.batch_size or detector.batch_size
-    threshold, floor = detector.info.chosen_threshold(settings.threshold), detector.info.score_floor
+    threshold, floor = detector.card.chosen_threshold(settings.threshold), detector.card.score_floor
     options = detector.check_options(
         threshold=threshold, classes=settings.classes, tile=settings.tile, tile_overlap=settings.tile_overlap
     )
     stream = detector.open_stream(
         sources, options, every_n_frames=settings.every_n_frames, retries=settings.retries, track=settings.track
     )
-    outputs = PredictionWriter(out, sources, detector.info, draw=settings.draw, labels=settings.labels)
+    outputs = PredictionWriter(out, sources, detector.card, draw=settings.draw, labels=settings.labels)
 
     terminal.say(f"Detecting with {shell.short_path(file)} at {describe_threshold(threshold)}.")
     if any(0 < each < floor for each in options.thresholds.tolist()):

@@ -31,7 +31,7 @@ from frcnn.files import write_file
 from frcnn.inference.detector import Detector
 from frcnn.inference.eval_data import data_settings, open_data
 from frcnn.inference.loading import tune_process
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.onnx_model import INPUT, OnnxModel
 from frcnn.model.structures import Detections
 from frcnn.runs.checkpoint import Checkpoint, RunState, peek_state
@@ -73,10 +73,10 @@ def check_settings(job: Job[ExportSettings]) -> None:
         raise UserError(f"{unused[0]} is for quantising.\nAdd precision=int8, or leave it out.")
 
 
-def open_int8_data(job: Job[ExportSettings], source: Path, info: ModelInfo, guard: Guard) -> Int8Data:
+def open_int8_data(job: Job[ExportSettings], source: Path, card: ModelCard, guard: Guard) -> Int8Data:
     """From the checkpoint's own data, unless the job names other data."""
     settings, state = job.settings, peek_state(source)
-    data = data_settings(job, state, info)
+    data = data_settings(job, state, card)
     only_val = data["root"] is None and data["train"] is None and data["val"] is not None
     dataset = open_data(data, state, ("val",) if only_val else ("train", "val"))
     guard.add_inputs(dataset.inputs())
@@ -93,7 +93,7 @@ def export_int8(
     content = int8_content(checkpoint, backbone, data.calibration, keep_float)
     model = OnnxModel(content, name=str(file), device="cpu")
     original = Detector.from_checkpoint(checkpoint, device="cpu", backbone=backbone)
-    measurements = measure({_FLOAT: original, _INT8: Detector(model, model.info)}, data.validation)
+    measurements = measure({_FLOAT: original, _INT8: Detector(model, model.card)}, data.validation)
     write_file(file, content)
     threads = terminal.plural(torch.get_num_threads(), "thread")
     report = f"On {terminal.plural(len(data.validation), 'validation image')}, with {threads} of this CPU:"
@@ -105,7 +105,7 @@ def export_int8(
 def int8_content(checkpoint: Checkpoint, backbone: nn.Module | None, catalog: Catalog, keep_float: list[str]) -> bytes:
     model, checked = checked_onnx(checkpoint, backbone, for_int8="roi" not in keep_float)
     terminal.say(f"{checked}\nQuantising, with {terminal.plural(len(catalog), 'calibration image')} ...")
-    images = calibration_images(catalog, tile=ModelInfo.from_checkpoint(checkpoint).tile)
+    images = calibration_images(catalog, tile=ModelCard.from_checkpoint(checkpoint).tile)
     model = quantised(model, images, keep_float=keep_float)
     add_metadata(model, checkpoint, precision="int8")
     content: bytes = model.SerializeToString()
@@ -221,7 +221,7 @@ def measure(
 
     def measurement(name: str) -> Measurement:
         results = relabelled(Results.from_detections(found[name]), places)
-        metrics = score(catalog, results, max_detections=first.info.max_detections)
+        metrics = score(catalog, results, max_detections=first.card.max_detections)
         return Measurement(metrics["AP"] or 0.0, metrics["AP50"] or 0.0, 1000 * statistics.median(seconds[name]))
 
     return {name: measurement(name) for name in detectors}

@@ -15,7 +15,7 @@ from frcnn.data.transforms import Resize
 from frcnn.errors import UserError, import_extra
 from frcnn.export.agreement import CLASS_BIAS, check_export, probe_image, stock_pipeline
 from frcnn.export.lowering import lowered
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.onnx_model import INPUT, OUTPUTS, OnnxModel
 from frcnn.inference.pipeline import Pipeline
 from frcnn.runs.checkpoint import Checkpoint, RunState
@@ -119,7 +119,7 @@ def add_metadata(model: Any, checkpoint: Checkpoint, *, precision: str) -> None:
         "settings": {key: value for key, value in settings.items() if key not in _OF_THIS_MACHINE},
         "frcnn_version": importlib.metadata.version("frcnn"),
     }
-    metadata = ModelInfo.from_checkpoint(checkpoint).metadata()
+    metadata = ModelCard.from_checkpoint(checkpoint).metadata()
     metadata |= {key: json.dumps(value) for key, value in details.items()}
     import_extra("onnx", extra="onnx").helper.set_model_props(model, metadata)
 

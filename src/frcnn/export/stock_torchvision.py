@@ -14,7 +14,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from frcnn.errors import UserError
 from frcnn.export.agreement import CLASS_BIAS, Model, check_export, stock_pipeline
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.model.assembly import SeededDraws
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.structures import Detections
@@ -33,7 +33,7 @@ def checked_state_dict(checkpoint: Checkpoint, file: Path, backbone: nn.Module |
     """The weights for `file`, and what there is to say of their check and their use."""
     if backbone is not None:
         raise UserError("torchvision has no model with your own backbone.\nUse format=onnx or format=weights.")
-    pipeline, info = stock_pipeline(checkpoint, None), ModelInfo.from_checkpoint(checkpoint)
+    pipeline, card = stock_pipeline(checkpoint, None), ModelCard.from_checkpoint(checkpoint)
     settings = RunState.of(checkpoint).config["model"]
     weights: Any = OrderedDict(_state_dict(pipeline.model))
     weights._metadata = {_mark(weights): {}}  # the one place in a state dict that strict loading passes over
@@ -48,11 +48,11 @@ def checked_state_dict(checkpoint: Checkpoint, file: Path, backbone: nn.Module |
         "from torchvision.models import detection",
         *stock.recipe,
         f"model.load_state_dict(torch.load({str(file)!r}), strict=True)",
-        f"names = {['background', *info.classes]!r}",
-        f"threshold = {info.threshold!r}  # the lowest score to keep",
+        f"names = {['background', *card.classes]!r}",
+        f"threshold = {card.threshold!r}  # the lowest score to keep",
     ]
-    if info.pixel_range:
-        recipe.append(f"black, white = {info.pixel_range}  # of images with more than 8 bits: scale these to 0 and 1")
+    if card.pixel_range:
+        recipe.append(f"black, white = {card.pixel_range}  # of images with more than 8 bits: scale these to 0 and 1")
     return weights, "\n  ".join([f"Checked in stock torchvision: {agreement}. To load it:", *recipe])
 
 

@@ -18,7 +18,7 @@ from frcnn.data.tiles import OVERLAP, SMALLEST_TILE
 from frcnn.errors import UserError
 from frcnn.evaluation.thresholds import AskedThreshold, Threshold, by_label
 from frcnn.inference.live import RETRIES
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.onnx_model import OnnxModel, is_onnx
 from frcnn.inference.prediction import DetectOptions, KeptImage, Prediction, known_classes
 from frcnn.inference.sources import ImageLike, Source, find_sources, to_pixels
@@ -44,9 +44,9 @@ class Detector:
     >>> found.names, found.scores, found.boxes
     """
 
-    def __init__(self, model: "Pipeline | OnnxModel", info: ModelInfo) -> None:
+    def __init__(self, model: "Pipeline | OnnxModel", card: ModelCard) -> None:
         self._model = model
-        self.info = info
+        self.card = card
         on_gpu = isinstance(model, nn.Module) and next(model.parameters()).is_cuda
         self.batch_size = _GPU_BATCH if on_gpu else 1  # images of a list or a stream in one pass
         self._has_warned = False  # of the cap
@@ -88,7 +88,7 @@ class Detector:
             key = given[0] if given[0] in ("size", "proposals") else f"model.{given[0]}"
             raise UserError(f"{given[0]} is fixed inside {file}.\nExport the checkpoint again with {key}.")
         model = OnnxModel.load(file, device=str(device))
-        return cls(model, model.info)
+        return cls(model, model.card)
 
     @classmethod
     def from_checkpoint(
@@ -97,21 +97,21 @@ class Detector:
         from frcnn.inference.pipeline import Pipeline
 
         pipeline = Pipeline.from_checkpoint(checkpoint, backbone).to(_available(device))
-        return cls(pipeline, ModelInfo.from_checkpoint(checkpoint))
+        return cls(pipeline, ModelCard.from_checkpoint(checkpoint))
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.info.classes
+        return self.card.classes
 
     @property
     def threshold(self) -> Threshold:
         """The score threshold that had the best F1 in validation, unless the model was exported with another."""
-        return self.info.threshold
+        return self.card.threshold
 
     @property
     def class_thresholds(self) -> dict[str, float] | None:
         """What threshold="per_class" stands for; None if the model was not validated."""
-        return self.info.class_thresholds
+        return self.card.class_thresholds
 
     @overload
     def __call__(  # type: ignore[overload-overlap]  # a str is a sequence too
@@ -164,7 +164,7 @@ class Detector:
             predictions += self.predict_batch(listed[start : start + self.batch_size], options)
         capped = [found.source or "an image" for found in predictions if found.capped]
         if capped and not self._has_warned:
-            terminal.warn(f"{self.info.cap_warning(capped[0])} Prediction.capped marks each such image.")
+            terminal.warn(f"{self.card.cap_warning(capped[0])} Prediction.capped marks each such image.")
             self._has_warned = True
         return predictions if listed is images else predictions[0]
 
@@ -194,7 +194,7 @@ class Detector:
         return stream.predictions()
 
     def open_stream(self, sources: Sequence[Source], options: DetectOptions, **reading: Any) -> Stream:
-        return Stream(sources, self.predict_batch, options, self.info, batch_size=self.batch_size, **reading)
+        return Stream(sources, self.predict_batch, options, self.card, batch_size=self.batch_size, **reading)
 
     def check_options(
         self,
@@ -206,7 +206,7 @@ class Detector:
         tile_overlap: float | None = None,
     ) -> DetectOptions:
         """Check the options of a call, and fill in the model's own."""
-        thresholds = torch.from_numpy(by_label(self.info.chosen_threshold(threshold), self.classes)).double()
+        thresholds = torch.from_numpy(by_label(self.card.chosen_threshold(threshold), self.classes)).double()
         if classes is not None:
             wanted = known_classes(classes, self.classes)
             thresholds[[name not in wanted for name in self.classes]] = torch.inf
@@ -214,13 +214,13 @@ class Detector:
             raise UserError("an .onnx file gives no feature vectors.\nLoad the checkpoint that it was exported from.")
         if tile_overlap is None:
             tile_overlap = OVERLAP if tile is None else _OVERLAP_OF_OTHER_TILES
-        tile = self.info.tile if tile is None else tile
+        tile = self.card.tile if tile is None else tile
         if tile and (tile < SMALLEST_TILE or not 0 <= tile_overlap < 1):
             raise UserError(f"tile must be {SMALLEST_TILE} pixels or more, and tile_overlap from 0 to below 1.")
         return DetectOptions(thresholds, tile, tile_overlap, features)
 
     def predict_batch(self, images: Sequence[ImageLike], options: DetectOptions) -> list[Prediction]:
-        batch = [to_pixels(image, self.info.pixel_range) for image in images]
+        batch = [to_pixels(image, self.card.pixel_range) for image in images]
         least_scores = options.thresholds if options.weak_thresholds is None else options.weak_thresholds
         predictions = []
         for image, pixels, (found, cut_at) in zip(images, batch, self._search(batch, options), strict=True):
@@ -263,10 +263,10 @@ class Detector:
                 cuts.append(self._cut_at(found))
             return found
 
-        return detect_in_tiles(detect, pixels, tile=tile, overlap=overlap, nms_iou=self.info.nms_iou), max(cuts)
+        return detect_in_tiles(detect, pixels, tile=tile, overlap=overlap, nms_iou=self.card.nms_iou), max(cuts)
 
     def _cut_at(self, found: Detections) -> float:
-        return found.scores.min().item() if len(found.scores) >= self.info.max_detections else -math.inf
+        return found.scores.min().item() if len(found.scores) >= self.card.max_detections else -math.inf
 
 
 def _available(device: str | torch.device) -> torch.device:

@@ -16,7 +16,7 @@ from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.dataset import Dataset, audit_dataset, open_dataset
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.errors import UserError
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState
 from frcnn.runs.finding import with_moved_paths
 
@@ -51,17 +51,17 @@ class Split(NamedTuple):
         return dataset
 
 
-def open_split(job: Job[ScoresSplit], state: RunState | None, info: ModelInfo | None) -> Split:
-    """Only a checkpoint has a `state`, and a results file has no `info` either."""
+def open_split(job: Job[ScoresSplit], state: RunState | None, card: ModelCard | None) -> Split:
+    """Only a checkpoint has a `state`, and a results file has no `card` either."""
     named = [split for split in SPLITS if job.given.get(f"data.{split}") is not None]
     name = "test" if "split" not in job.given and named == ["test"] else job.settings.split
-    data = data_settings(job, state, info)
+    data = data_settings(job, state, card)
     as_trained = _is_own(data, state)
     if state is not None and not as_trained and name == "val":
         moved = data | {key: state.config["data"][key] for key in _HOW_TO_READ if f"data.{key}" not in job.given}
         if _holds_own_validation(moved, state):
             data, as_trained = moved, True
-    dataset = open_data(data, state, (name,), need_images=info is not None, as_trained=as_trained)
+    dataset = open_data(data, state, (name,), need_images=card is not None, as_trained=as_trained)
     return Split(name, dataset, data)
 
 
@@ -89,14 +89,14 @@ def open_data(data: Config, state: RunState | None, splits: Sequence[str], **opt
     return dataset
 
 
-def data_settings(job: Job[ScoresSplit | ExportSettings], state: RunState | None, info: ModelInfo | None) -> Config:
+def data_settings(job: Job[ScoresSplit | ExportSettings], state: RunState | None, card: ModelCard | None) -> Config:
     data = job.settings.data.plain if state is None else _under_given(job, _own_settings(state))
     if state is None and all(data[key] is None for key in ("root", *SPLITS)):
         raise UserError("there are no labels to score against.\nAdd data.val=FILE, or data.root=FOLDER.")
     if data["root"] == NOT_EXPORTED:
         raise UserError("an export does not say where its data is.\nAdd data.root=FOLDER, or data.val=FILE.")
-    if info is not None and "data.pixel_range" not in job.given:  # whatever values these images use
-        return data | {"pixel_range": info.pixel_range or "full"}
+    if card is not None and "data.pixel_range" not in job.given:  # whatever values these images use
+        return data | {"pixel_range": card.pixel_range or "full"}
     return data
 
 

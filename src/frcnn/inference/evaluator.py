@@ -76,7 +76,7 @@ class Evaluator:
             return given
         if self.detector is None:
             return cap_for_results(catalog, results)
-        own = self.detector.info.max_detections
+        own = self.detector.card.max_detections
         return cap_for_results(catalog, results, own) if self._tile else own
 
     def metrics(
@@ -88,7 +88,7 @@ class Evaluator:
     ) -> Metrics:
         """The content of metrics.json. A results file stores no thresholds, so it gets those of these images."""
         if self.detector is not None:
-            threshold = self.detector.info.chosen_threshold(asked)
+            threshold = self.detector.card.chosen_threshold(asked)
         else:
             analysis = analyse(catalog, results)
             default, per_class = default_threshold(analysis), class_thresholds(analysis)
@@ -98,14 +98,14 @@ class Evaluator:
 
     @property
     def _tile(self) -> int | None:
-        return self.detector.info.tile if self.detector and self.job.settings.tile is None else self.job.settings.tile
+        return self.detector.card.tile if self.detector and self.job.settings.tile is None else self.job.settings.tile
 
     def about(self) -> dict[str, str]:
         """For the head of a page."""
         if self.detector is None:
             return {"Detections": self.name}
-        info = self.detector.info
-        used = {f"model.{key}": getattr(info, key) for key in ("max_detections", "score_floor", "nms_iou")}
+        card = self.detector.card
+        used = {f"model.{key}": getattr(card, key) for key in ("max_detections", "score_floor", "nms_iou")}
         used |= {
             key: value
             for key, value in self.job.given.items()
@@ -117,7 +117,7 @@ class Evaluator:
         return {"File": self.name, **trained, "Detecting with": detecting}
 
     def open_split(self, out: OutputFolder) -> Split:
-        split = open_split(self.job, self.state, self.detector.info if self.detector else None)
+        split = open_split(self.job, self.state, self.detector.card if self.detector else None)
         out.guard.add_inputs([self.file])
         out.guard.add_inputs(split.dataset.inputs())
         return split
@@ -127,8 +127,8 @@ class Evaluator:
         if self.detector is None:
             return read_results(self.file, catalog, skip_other_classes=split.data["classes"] is not None)
         if "data.pixel_range" not in self.job.given:  # another model may have opened the split
-            catalog = replace(catalog, pixel_range=self.detector.info.pixel_range)
-        if cap := self._higher_cap(catalog, self.detector.info.max_detections):
+            catalog = replace(catalog, pixel_range=self.detector.card.pixel_range)
+        if cap := self._higher_cap(catalog, self.detector.card.max_detections):
             terminal.say(f"These images are crowded, so model.max_detections={cap} is used. Give predict the same.")
             raised = ScoresSplit(updated(settings.plain, {"model.max_detections": cap}))
             self.detector = _load(self.file, raised, self.backbone)

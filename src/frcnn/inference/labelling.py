@@ -10,7 +10,7 @@ from PIL import Image
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.formats.writers import LabelFolder, encode_image, portable_copy
 from frcnn.datasets.images import IMAGE_SUFFIXES, opened, orientation_of
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import Source
 from frcnn.runs.outputs import OutputFolder
@@ -19,8 +19,8 @@ _SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader d
 
 
 class LabelWriter:
-    def __init__(self, out: OutputFolder, kind: str, info: ModelInfo) -> None:
-        self.kind, self._folder, self._info = kind, LabelFolder(out, kind), info
+    def __init__(self, out: OutputFolder, kind: str, card: ModelCard) -> None:
+        self.kind, self._folder, self._card = kind, LabelFolder(out, kind), card
         self._paths: list[bytes] = []
         self._sizes, self._offsets, self._labels, self._boxes = array("q"), array("q", [0]), array("q"), array("d")
 
@@ -42,8 +42,8 @@ class LabelWriter:
         offsets = np.array(self._offsets[: count + 1])
         boxes = np.array(self._boxes[: 4 * offsets[-1]]).reshape(-1, 4)
         catalog = Catalog(
-            classes=self._info.classes,
-            class_ids=self._info.class_ids,
+            classes=self._card.classes,
+            class_ids=self._card.class_ids,
             is_voc=self.kind == "voc",
             image_ids=np.arange(1, count + 1),
             paths=np.array(self._paths),
@@ -59,7 +59,7 @@ class LabelWriter:
     def _store(self, source: Source, frame: int | None, picture: Image.Image) -> Path:
         stem = "_".join(source.name.with_suffix("").parts).replace(".", "_") + ("" if frame is None else f"_{frame:06}")
         if frame is None and isinstance(source.place, Path) and _is_upright_image(source.place):
-            return self._folder.add_image(stem, *portable_copy(source.place, self._info.pixel_range))
+            return self._folder.add_image(stem, *portable_copy(source.place, self._card.pixel_range))
         return self._folder.add_image(stem, *encode_image(picture))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from frcnn.errors import UserError, import_extra
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.model.structures import Detections
 
 INPUT = "image"
@@ -40,7 +40,7 @@ class OnnxModel:
                 "Use the CPU (trainer.accelerator=cpu) or the checkpoint, or install onnxruntime-gpu."
             )
         try:
-            self.info = ModelInfo.from_metadata(self._session.get_modelmeta().custom_metadata_map)
+            self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map)
         except (KeyError, ValueError, TypeError):
             raise UserError(f"{name} has no class names of ours.\nUse a file that `frcnn export` wrote.") from None
 

@@ -16,7 +16,7 @@ from typing import TypeVar
 from frcnn import shell, terminal
 from frcnn.files import UniqueNames
 from frcnn.inference.labelling import LabelWriter
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.prediction import Prediction, drawn_on
 from frcnn.inference.sources import Source
 from frcnn.inference.streaming import InputImage, Result
@@ -40,13 +40,13 @@ def earlier_outputs(folder: Path) -> set[Path]:
 
 class PredictionWriter:
     def __init__(
-        self, out: OutputFolder, sources: Sequence[Source], info: ModelInfo, *, draw: bool, labels: str | None
+        self, out: OutputFolder, sources: Sequence[Source], card: ModelCard, *, draw: bool, labels: str | None
     ) -> None:
         self._out, self._draw = out, draw
         self._names = UniqueNames()
         self._drawings = {source: self._drawn_file(source, _suffixes(source)) for source in sources if draw}
         out.claim(out.path / PREDICTIONS, *self._drawings.values())
-        self._labels = LabelWriter(out, labels, info) if labels else None
+        self._labels = LabelWriter(out, labels, card) if labels else None
         self._counter = ObjectCounter()
         self._started = time.monotonic()
         self._count = 0

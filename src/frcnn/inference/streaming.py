@@ -19,7 +19,7 @@ from frcnn.datasets.headers import read_header
 from frcnn.datasets.images import ImageError, read_pil_image
 from frcnn.errors import UserError
 from frcnn.inference.live import CameraReader, LiveReader
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.prediction import DetectOptions, Prediction
 from frcnn.inference.sources import Source
 from frcnn.inference.tracking import Tracker
@@ -53,7 +53,7 @@ class Stream:
         sources: Sequence[Source],
         detect: Callable[[list[np.ndarray], DetectOptions], list[Prediction]],
         options: DetectOptions,
-        info: ModelInfo,
+        card: ModelCard,
         *,
         batch_size: int,
         every_n_frames: int,
@@ -64,7 +64,7 @@ class Stream:
             raise UserError(f"every_n_frames must be 1 or more and retries 0 or more, not {every_n_frames}, {retries}.")
         if track and not any(source.is_video for source in sources):
             raise UserError("track follows objects through a video, and the source has only images.\nLeave it out.")
-        self._sources, self._detect, self._info = sources, detect, info
+        self._sources, self._detect, self._card = sources, detect, card
         self._batch_size, self._every, self._retries = batch_size, every_n_frames, retries
         self._tracker = Tracker(options.thresholds) if track else None
         self._options = options._replace(weak_thresholds=self._tracker.weak_thresholds) if self._tracker else options
@@ -115,7 +115,7 @@ class Stream:
         name = str(item.source.place)
         if found.capped:
             if not self._capped:
-                terminal.warn(self._info.cap_warning(name if item.frame is None else f"frame {item.frame} of {name}"))
+                terminal.warn(self._card.cap_warning(name if item.frame is None else f"frame {item.frame} of {name}"))
             self._capped[name] = self._capped.get(name, 0) + 1
         found = replace(found, source=name, frame=item.frame, time=item.time)
         return self._tracker(found) if self._tracker else found
@@ -166,8 +166,8 @@ class Stream:
         for source in sources:
             assert isinstance(source.place, Path)
             with self._skipping(source):
-                item = self._input(source, read_pil_image(source.place, pixel_range=self._info.pixel_range))
-                _warn_of_unseen_content(source.place, item.pixels, self._info)
+                item = self._input(source, read_pil_image(source.place, pixel_range=self._card.pixel_range))
+                _warn_of_unseen_content(source.place, item.pixels, self._card)
                 yield item
 
     def _inputs(self, source: Source, video: VideoReader, frames: Iterator[Frame]) -> Iterator[InputImage]:
@@ -192,12 +192,12 @@ class Stream:
             self._skipped.append(str(source.place))
 
 
-def _warn_of_unseen_content(file: Path, pixels: np.ndarray, info: ModelInfo) -> None:
+def _warn_of_unseen_content(file: Path, pixels: np.ndarray, card: ModelCard) -> None:
     header = read_header(str(file))
     if header.pages > 1:
         terminal.warn(f"{file} has {header.pages:,} pages or frames, and only the first is searched. Save each apart.")
     if header.is_deep and np.ptp(pixels) < _FAINT:
-        values = info.pixel_range
+        values = card.pixel_range
         trained = "values from {} to {}".format(*values) if values else "8 bits, or the full range of 16"
         terminal.warn(
             f"{file} has more than 8 bits and looks blank to this model, which was trained on {trained}. "

@@ -23,7 +23,7 @@ from frcnn.errors import UserError
 from frcnn.files import user_cache
 from frcnn.hardware import ranks
 from frcnn.inference.detector import Detector
-from frcnn.inference.model_info import ModelInfo
+from frcnn.inference.model_card import ModelCard
 from frcnn.inference.pipeline import Pipeline, build_resize
 from frcnn.inference.prediction import Prediction
 from frcnn.model.detector import FasterRCNN
@@ -129,13 +129,13 @@ class DetectorModule(LightningModule):
     @property
     def inputs(self) -> Inputs:
         """The DataModule asks for this when it makes a loader."""
-        with_pieces, info = self._predictor.vit is not None, ModelInfo.from_state(self.state)
+        with_pieces, card = self._predictor.vit is not None, ModelCard.from_state(self.state)
         resize, with_loss = build_resize(self.settings.model), self.settings.validation.loss
-        return Inputs(resize, info.tile, info.pixel_range, with_pieces, self.settings.seed, with_loss)
+        return Inputs(resize, card.tile, card.pixel_range, with_pieces, self.settings.seed, with_loss)
 
     def detector(self) -> Detector:
         """Detects with this module's weights, or their average, on this module's device."""
-        return Detector(Pipeline(self._predictor, build_resize(self.settings.model)), ModelInfo.from_state(self.state))
+        return Detector(Pipeline(self._predictor, build_resize(self.settings.model)), ModelCard.from_state(self.state))
 
     def _set_model(self, model: FasterRCNN) -> None:
         self.model = model

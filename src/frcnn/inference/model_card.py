@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # an .onnx file starts without what checkpoints need
     from frcnn.runs.checkpoint import Checkpoint, RunState
 
 
-class ModelInfo(NamedTuple):
+class ModelCard(NamedTuple):
     classes: tuple[str, ...]
     class_ids: tuple[int | str, ...]  # in the dataset that it was trained on
     threshold: Threshold  # used where none is asked for
@@ -24,13 +24,13 @@ class ModelInfo(NamedTuple):
     class_thresholds: dict[str, float] | None = None  # from validation
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: "Checkpoint") -> "ModelInfo":
+    def from_checkpoint(cls, checkpoint: "Checkpoint") -> "ModelCard":
         from frcnn.runs.checkpoint import RunState
 
         return cls.from_state(RunState.of(checkpoint))
 
     @classmethod
-    def from_state(cls, state: "RunState") -> "ModelInfo":
+    def from_state(cls, state: "RunState") -> "ModelCard":
         model, threshold = state.config["model"], state.threshold
         return cls(
             classes=tuple(state.classes),
@@ -45,11 +45,11 @@ class ModelInfo(NamedTuple):
         )
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, str]) -> "ModelInfo":
+    def from_metadata(cls, metadata: Mapping[str, str]) -> "ModelCard":
         metadata = {**dict.fromkeys(cls._field_defaults, "null"), **metadata}  # an older export lacks those
         classes, class_ids, *settings = (json.loads(metadata[field]) for field in cls._fields)
-        info = cls(tuple(classes), tuple(class_ids), *settings)
-        return info._replace(pixel_range=_as_range(info.pixel_range))
+        card = cls(tuple(classes), tuple(class_ids), *settings)
+        return card._replace(pixel_range=_as_range(card.pixel_range))
 
     def chosen_threshold(self, asked: AskedThreshold) -> Threshold:
         """A number, or a mapping that has every class."""
