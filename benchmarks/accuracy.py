@@ -76,7 +76,7 @@ def measure(row: Row, seed: int, data: Path, folder: Path, keys: list[str]) -> d
         with tempfile.TemporaryDirectory() as cache:
             places = {"data.root": root, "cache.dir": cache, "run_dir": run}
             if row.images:
-                places["data.train"] = drawn_list(root, row.images, seed, folder / "drawn.txt")
+                places |= {"data.train": drawn_list(root, row.images, seed, folder / "drawn.txt"), "data.val": "val"}
             result = frcnn("train", *row.overrides, *keys, **places, seed=seed)
         if row.split != "val":
             frcnn("eval", ckpt_path=run / "checkpoints/best.ckpt", split=row.split, out=folder / row.split)

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 from pycocotools.coco import COCO
 
+from frcnn.datasets.dataset import open_dataset
 from tests.datasets import exports as x
 from tests.datasets import test_tool_exports as tools
 from tests.datasets.exports import ALL, TRAIN, VAL
@@ -153,3 +154,12 @@ def test_no_output_in_the_datasets_folder_is_taken_for_data(frcnn_cli, tmp_path)
         status, output = frcnn_cli(*command)
         assert status == 0, output
         assert x.load(tmp_path).describe() == before, command
+
+
+def test_a_list_of_images_may_lie_outside_the_dataset(frcnn_cli, shapes, tmp_path):
+    frcnn_cli("check", f"data.root={shapes}", "labels=yolo", "out=converted")
+    root, listed = tmp_path / "converted/yolo", tmp_path / "lists/few.txt"
+    listed.parent.mkdir()
+    listed.write_text("\n".join(map(str, sorted(root.glob("images/train/*"))[:3])))
+    splits = open_dataset({"root": str(root), "train": str(listed)}).splits
+    assert (len(splits["train"]), len(splits["val"])) == (3, 4)

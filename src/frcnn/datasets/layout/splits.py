@@ -234,6 +234,9 @@ class Layout:
         kind = format_of(file)
         if suffix in (".txt", ".list", ".lst") and kind != "lines":
             found = from_list(file, self._all_in(site))
+            if not found and self.site is not None:  # a list kept apart from the dataset that it is of
+                site = self.site
+                found = from_list(file, self._all_in(site))
             if not found:
                 raise UserError(f"data.{split}: no name in {file} matches a label file under {site.root}.")
             if len(found) > 1:
