@@ -186,10 +186,13 @@ class Layout:
         keys = {dataset_key(source) for source in named if source.site is self.site}
         offering = {key: members for key, members in self._datasets.items() if any(self._options(members, split))}
         own = [members for key, members in offering.items() if key in keys]
+        is_elsewhere = any(
+            each.site is not self.site or not each.location.is_relative_to(self.site.root) for each in named
+        )
         around = [
             members
             for members in offering.values()
-            if any(each.site is not self.site or each.location.is_relative_to(members[0].home) for each in named)
+            if is_elsewhere or any(each.location.is_relative_to(members[0].home) for each in named)
         ]
         if self.given["train"]:
             return [each for members in own or (around if len(around) == 1 else []) for each in members]
