@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from frcnn.model.assembly import assemble
 from frcnn.model.detector import PUBLISHED
-from frcnn.model.pretrained_heads import FILE, FIRST_LAYER, heads_card, load_heads
+from frcnn.model.pretrained_heads import FILE, FIRST_LAYER, heads_card, known_share, load_heads
 
 DERIVED = {
     "model.min_size": 224,
@@ -108,3 +108,8 @@ def test_a_model_that_they_do_not_fit_starts_random_and_says_so(started, changes
     _, random = started(changes)
     assert {f"{FIRST_LAYER}weight", "roi_heads.box_head.fc7.weight"} <= random
     assert "The heads start from random weights" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("keys", "share"), [([], 0.5), (["model.fpn.channels=32"], 0), (["model.vit.width=64"], 0)])
+def test_random_heads_know_no_class(settings, keys, share):
+    assert known_share(settings(*keys), ("cat", "ambulance")) == share

@@ -156,5 +156,5 @@ def test_the_accurate_recipe_is_longer_and_larger_only_for_small_objects(labelle
 )
 def test_short_epochs_are_validated_less_often(labelled, train, keys, epochs):
     images = labelled(50)
-    settings = with_validation_interval(settings_of(*keys), images.select(np.arange(train)), images)
+    settings = with_validation_interval(settings_of("data.tile=null", *keys), images.select(np.arange(train)), images)
     assert settings.trainer.check_val_every_n_epoch == epochs

@@ -89,3 +89,8 @@ class Crops:
 def training_crops(catalog: Catalog, tile: int) -> Crops:
     """Drawn up once, for all that derive a run's settings from their number, and for the sampler."""
     return Crops(catalog, tile)
+
+
+def epoch_images(catalog: Catalog, tile: int | None) -> int:
+    """How many images or crops an epoch trains on."""
+    return len(catalog) if tile is None else len(training_crops(catalog, tile))

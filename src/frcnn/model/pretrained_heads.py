@@ -55,8 +55,15 @@ def heads_card() -> HeadsCard:
 
 
 def has_heads(settings: Mapping[str, Any]) -> bool:
-    vit = settings["vit"]
-    return bool(vit) and vit["pretrained_heads"] and vit["name"] in heads_card().transformers
+    vit, fpn = settings["vit"], settings["fpn"]
+    is_known = bool(vit and fpn) and vit["pretrained_heads"] and vit["name"] in heads_card().transformers
+    return is_known and [fpn["channels"], vit["width"]] == _pyramid_widths()
+
+
+@functools.cache
+def _pyramid_widths() -> list[int]:
+    with safe_open(FILE, "pt") as file:
+        return file.get_slice(f"{_PYRAMID}adapter.whole.weight").get_shape()[:2]
 
 
 def known_share(settings: Mapping[str, Any], classes: Sequence[str]) -> float:
@@ -70,7 +77,9 @@ def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence
     """Fill each part that fits, and say what is left random."""
     card, name = heads_card(), settings["vit"]["name"]
     if not has_heads(settings):
-        say(f"The heads start from random weights: only {' and '.join(card.transformers)} have pre-trained ones.")
+        only = f"only {' and '.join(card.transformers)} have pre-trained ones"
+        widths = "the pre-trained ones need the preset's own widths"
+        say(f"The heads start from random weights: {widths if name in card.transformers else only}.")
         return
     own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(PUBLISHED)}
     weights = {key.removeprefix(f"{name}/"): tensor.float() for key, tensor in load_file(FILE).items()}
@@ -85,9 +94,6 @@ def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence
         for part, keys in parts.items()
         if any(key not in weights or weights[key].shape != own[key].shape for key in keys)
     ]
-    if "pyramid" in misfits:  # the others are made for its features
-        say("The heads start from random weights: the pre-trained ones need the preset's own widths.")
-        return
     fitting = {key: weights[key] for part, keys in parts.items() if part not in misfits for key in keys}
     model.load_state_dict(fitting, strict=False)
     count = 0 if "box head" in misfits else sum(row is not None for row in known)

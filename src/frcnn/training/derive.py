@@ -21,7 +21,7 @@ from frcnn.data.object_sizes import (
     object_sides,
     size_misfits,
 )
-from frcnn.data.tiles import check_tile_count, tile_count, training_crops
+from frcnn.data.tiles import check_tile_count, epoch_images, tile_count
 from frcnn.datasets.catalog import Catalog
 from frcnn.model.bodies import OwnBody
 from frcnn.model.tensor_file import read_tensor_file
@@ -73,7 +73,9 @@ def with_validation_interval(settings: TrainSettings, train: Catalog, val: Catal
     if settings.trainer.check_val_every_n_epoch != "auto":
         return settings
     is_within_epochs = settings.trainer.val_check_interval is not None
-    epochs = 1 if is_within_epochs else max(1, round(_TRAINED_PER_VALIDATED * len(val) / len(train)))
+    tile = settings.data.tile
+    views = len(val) * (1 if tile is None else tile_count(*typical_size(val), tile) + 1)
+    epochs = 1 if is_within_epochs else max(1, round(_TRAINED_PER_VALIDATED * views / epoch_images(train, tile)))
     if epochs > 1:
         terminal.say(f"Epochs are short beside a validation, so trainer.check_val_every_n_epoch={epochs}.")
     return settings.updated({"trainer.check_val_every_n_epoch": epochs})
@@ -83,7 +85,7 @@ def describe_tiles(settings: TrainSettings, train: Catalog) -> str:
     tile, size = settings.data.tile, settings.model.min_size
     assert tile is not None
     height, width = typical_size(train)
-    tiles, crops = tile_count(height, width, tile), len(training_crops(train, tile))
+    tiles, crops = tile_count(height, width, tile), epoch_images(train, tile)
     small = by_class(train, input_sides(train, Scaling(size, settings.model.max_size, tile)), 0.5).min()
     return (
         f"Training on tiles of {tile} px, resized to {size}, where the smallest class measures about {small:.0f} px. "
@@ -178,9 +180,8 @@ def typical_size(train: Catalog) -> tuple[int, int]:
 
 def _epochs(train: Catalog, tile: int | None) -> int:
     """More classes take more passes to tell apart, and few images take more to make up enough steps."""
-    images = len(train) if tile is None else len(training_crops(train, tile))
     for_classes = 5 + min(len(train.classes), 15) / 3
-    return min(round(max(for_classes, _IMAGES_SEEN / images)), _MOST_EPOCHS)
+    return min(round(max(for_classes, _IMAGES_SEEN / epoch_images(train, tile))), _MOST_EPOCHS)
 
 
 def _from_weights(settings: TrainSettings) -> dict[str, Any]:
