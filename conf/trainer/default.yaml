@@ -3,6 +3,7 @@ devices: 1
 num_nodes: 1
 strategy: auto
 precision: 32-true
+static_shapes: auto
 max_epochs: auto
 max_steps: null
 budget: null

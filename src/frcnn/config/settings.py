@@ -268,6 +268,7 @@ class Trainer(Device):
         one_of("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true"), Kind.PLACEMENT
     )
     precision: str = key(PRECISION, Kind.PLACEMENT)
+    static_shapes: bool | str = key(FLAG | AUTO, Kind.PLACEMENT)
     max_epochs: int | None = key(COUNT | AUTO | NULL | NO_LIMIT, Kind.LENGTH)
     max_steps: int | None = key(COUNT | NULL | NO_LIMIT, Kind.LENGTH)
     budget: str | None = key(DURATION | NULL, Kind.LENGTH)

@@ -29,6 +29,7 @@ ADDED_KEYS: Config = {
     "optim.vit_lr": 1e-5,
     "optim.vit_layer_decay": 0.8,
     "trainer.budget": None,
+    "trainer.static_shapes": "auto",
     "derive.size_limit": 448,
     "derive.epochs_factor": 1,
     "data.tile": None,

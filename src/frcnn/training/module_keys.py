@@ -26,7 +26,7 @@ from frcnn.training.derive import with_derived
 from frcnn.training.optim import check_arguments
 from frcnn.training.weights import new_model
 
-_ACCEPTED = ("experiment", "model", "optim", "seed", "weights", "ema", "cache", "validation")
+_ACCEPTED = ("experiment", "model", "optim", "seed", "weights", "ema", "cache", "validation", "trainer.static_shapes")
 _INPUT_KEYS = ("pixel_range", "tile")  # those of `data` that say how the model sees an image, and so belong to it
 
 
