@@ -12,6 +12,8 @@ import pytest
 
 from frcnn import cli
 
+pytest_plugins = ["tests.tools"]
+
 REPOSITORY = Path(__file__).parents[1]
 
 
