@@ -2,6 +2,8 @@
 
 import os
 from array import array
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +21,21 @@ _SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader d
 
 
 class LabelWriter:
-    def __init__(self, out: OutputFolder, kind: str, card: ModelCard) -> None:
+    """Make it before the work starts, `add` each picture, then `write`. Without a `kind` it only copies pictures."""
+
+    def __init__(self, out: OutputFolder, sources: Sequence[Source], kind: str | None, card: ModelCard | None) -> None:
+        """`sources` are all that the pictures come from, also those that will not be added."""
         self.kind, self._folder, self._card = kind, LabelFolder(out, kind), card
+        self.path = self._folder.path
+        self._name_counts = Counter(source.name.stem.casefold() for source in sources)
         self._paths: list[bytes] = []
         self._sizes, self._offsets, self._labels, self._boxes = array("q"), array("q", [0]), array("q"), array("d")
 
-    def add(self, source: Source, frame: int | None, picture: Image.Image, found: Prediction) -> None:
+    def add(self, source: Source, frame: int | None, picture: Image.Image, found: Prediction | None = None) -> Path:
+        """Returns the copy."""
         file = self._store(source, frame, picture)
+        if found is None or self.kind is None:
+            return file
         # Labelling tools read VOC's corners as whole numbers.
         boxes = found.boxes.double().numpy().round(0 if self.kind == "voc" else 2)
         kept = (boxes[:, 2:] - boxes[:, :2]).min(axis=1) >= _SHORTEST_SIDE
@@ -34,10 +44,11 @@ class LabelWriter:
         self._offsets.append(len(self._labels))
         self._sizes.extend((picture.height, picture.width))
         self._paths.append(os.fsencode(file.absolute()))
+        return file
 
     def write(self) -> None:
         count = len(self._paths)  # Ctrl-C may have left the last picture half added
-        if not count:
+        if not count or self._card is None:
             return
         offsets = np.array(self._offsets[: count + 1])
         boxes = np.array(self._boxes[: 4 * offsets[-1]]).reshape(-1, 4)
@@ -57,9 +68,13 @@ class LabelWriter:
         self._folder.finish({"": catalog})
 
     def _store(self, source: Source, frame: int | None, picture: Image.Image) -> Path:
-        stem = "_".join(source.name.with_suffix("").parts).replace(".", "_") + ("" if frame is None else f"_{frame:06}")
+        is_unique = self._name_counts[source.name.stem.casefold()] == 1
+        stem = source.name.stem if is_unique else "_".join(source.name.with_suffix("").parts)
+        stem += "" if frame is None else f"_{frame:06}"
         if frame is None and isinstance(source.place, Path) and _is_upright_image(source.place):
-            return self._folder.add_image(stem, *portable_copy(source.place, self._card.pixel_range))
+            return self._folder.add_image(
+                stem, *portable_copy(source.place, self._card.pixel_range if self._card else None)
+            )
         return self._folder.add_image(stem, *encode_image(picture))
 
 

@@ -46,7 +46,7 @@ class PredictionWriter:
         self._names = UniqueNames()
         self._drawings = {source: self._drawn_file(source, _suffixes(source)) for source in sources if draw}
         out.claim(out.path / PREDICTIONS, *self._drawings.values())
-        self._labels = LabelWriter(out, labels, card) if labels else None
+        self._labels = LabelWriter(out, sources, labels, card) if labels else None
         self._counter = ObjectCounter()
         self._started = time.monotonic()
         self._count = 0
@@ -79,7 +79,7 @@ class PredictionWriter:
         written, labels = [PREDICTIONS, *[f"{DRAWN}/"] * bool(self._draw and self._count)], ""
         if self._labels and self._count:
             written.append(f"{self._labels.kind}/")
-            check = shell.command("check", **{"data.root": self._out.path / self._labels.kind})
+            check = shell.command("check", **{"data.root": self._labels.path})
             labels = f"\nOnce the labels are corrected, check them with: {check}"
         return (
             f"Images: {self._count}, in {time.monotonic() - self._started:.1f} s. {self._counter}\n"

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +50,35 @@ def recognises(file: Path, start: str) -> bool:
 
 def read(reading: Reading) -> Labels:
     return collect(reading, _images, Labels("fractions"))
+
+
+def results(
+    boxes: Sequence[Sequence[float]],
+    names: Sequence[str],
+    scores: Sequence[float] | None,
+    *,
+    width: int,
+    height: int,
+    from_name: str,
+    to_name: str,
+) -> list[dict[str, Any]]:
+    """The `result` of a prediction or an annotation. `from_name` is the <RectangleLabels> and `to_name` the <Image>."""
+    found = []
+    for index, ((x1, y1, x2, y2), name) in enumerate(zip(boxes, names, strict=True)):
+        shares = {"x": x1 / width, "y": y1 / height, "width": (x2 - x1) / width, "height": (y2 - y1) / height}
+        percent = {key: round(100 * share, 8) for key, share in shares.items()}
+        result = {
+            "id": f"box{index + 1}",
+            "type": "rectanglelabels",
+            "from_name": from_name,
+            "to_name": to_name,
+            "original_width": width,
+            "original_height": height,
+            "image_rotation": 0,
+            "value": {**percent, "rotation": 0, "rectanglelabels": [name]},
+        }
+        found.append(result if scores is None else result | {"score": round(scores[index], 6)})
+    return found
 
 
 def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:

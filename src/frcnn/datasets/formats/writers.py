@@ -51,9 +51,9 @@ class Output(Protocol):
 class LabelFolder:
     """What `labels=` writes: a dataset in `out`/coco, voc or yolo."""
 
-    def __init__(self, out: Output, kind: str) -> None:
+    def __init__(self, out: Output, kind: str | None) -> None:
         """Refuses now if the folder is in use."""
-        self._out, self.kind, self.path = out, kind, out.path / kind
+        self._out, self.kind, self.path = out, kind or "images", out.path / (kind or "images")
         self._outdated = set(out.claim_empty(self.path, why="labels there may have been corrected by hand"))
         self._stems = UniqueNames()
         self.copies: dict[Path, Path] = {}  # where each of a dataset's images has gone
@@ -69,7 +69,8 @@ class LabelFolder:
     def add_image(self, stem: str, suffix: str, content: bytes, split: str = "") -> Path:
         """Into one flat folder, which is what the tools expect."""
         stem = self._stems.claim(Path(f"{stem}.jpeg")).stem  # a.jpg and a.png must not share a label file
-        file = self.path / ("JPEGImages" if self.kind == "voc" else f"images/{split}") / f"{stem}{suffix}"
+        folder = {"voc": "JPEGImages", "images": ""}.get(self.kind, f"images/{split}")
+        file = self.path / folder / f"{stem}{suffix}"
         self._write(file, content)
         return file
 
