@@ -9,7 +9,7 @@ PROJECT := -e ".[dev,heic,mlflow,onnx,sweep,track,video,wandb]"
 UV_INSTALL := $(BIN)/uv pip install --quiet --only-binary :all: --no-binary antlr4-python3-runtime
 
 .DEFAULT_GOAL := help
-.PHONY: help train test test-slow test-gpu test-newest test-lowest install lint bench
+.PHONY: help train test test-slow test-gpu test-newest test-lowest install lint bench gpu-report
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-11s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +45,9 @@ lint: .venv/.installed ## check style (ruff) and types (mypy)
 
 bench: .venv/.installed ## time training and inference against torchvision
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+gpu-report: .venv/.installed ## try everything on this GPU, and write a page to send in
+	$(BIN)/python -m benchmarks.gpu_report $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "frcnn needs Python 3.11 or newer: make PYTHON=python3.11 ...")'

@@ -267,7 +267,7 @@ class Trainer(Device):
     strategy: str = key(
         one_of("auto", "ddp", "ddp_find_unused_parameters_false", "ddp_find_unused_parameters_true"), Kind.PLACEMENT
     )
-    precision: str = key(PRECISION, Kind.PLACEMENT)
+    precision: str = key(PRECISION | AUTO, Kind.PLACEMENT)
     static_shapes: bool | str = key(FLAG | AUTO, Kind.PLACEMENT)
     max_epochs: int | None = key(COUNT | AUTO | NULL | NO_LIMIT, Kind.LENGTH)
     max_steps: int | None = key(COUNT | NULL | NO_LIMIT, Kind.LENGTH)
@@ -389,6 +389,7 @@ class TrainSettings(FindsRun):
     # Not for the user to set: what a checkpoint notes about the command that started its run
     choices: Choices = section(Choices)
     chosen: list[str] = key(list_of(TEXT), Kind.COMMAND)  # the keys that were not left to a default or preset
+    recipe: list[str] = key(list_of(TEXT), Kind.COMMAND)  # the keys that the GPU or the time budget chose
     started_in: str = key(TEXT, Kind.COMMAND)
 
 
@@ -413,6 +414,7 @@ class ScoresSplit(RunsModel):
     data: Data = section(Data)
     detections: str | None = key(PATH | NULL)
     split: str = key(SPLIT)
+    batch_size: int | None = key(COUNT | NULL, default=None)
 
 
 class EvalSettings(ScoresSplit):
