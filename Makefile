@@ -4,7 +4,7 @@ NEWEST ?= 3.15
 BIN := .venv/bin
 # A process with one thread for each core: the tests' models are too small for more. ARGS=-n0 runs one process.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile
-PROJECT := -e ".[dev,heic,mlflow,onnx,sweep,track,video,wandb]"
+PROJECT := -e ".[dev,heic,mlflow,onnx,serve,sweep,track,video,wandb]"
 # Nothing is compiled. Hydra's parser, which is plain Python, has no wheel.
 UV_INSTALL := $(BIN)/uv pip install --quiet --only-binary :all: --no-binary antlr4-python3-runtime
 

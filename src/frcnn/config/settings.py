@@ -457,6 +457,16 @@ class PredictSettings(RunsModel):
     batch_size: int | None = key(COUNT | NULL)
 
 
+class ServeSettings(RunsModel):
+    host: str = key(TEXT)
+    port: int = key(whole(0, 65535))
+    token: str | None = key(TEXT | NULL)
+    label_studio_url: str | None = key(TEXT | NULL)
+    threshold: Threshold = key(THRESHOLD | NULL)
+    classes: list[str | float] | str | None = key(list_of(TEXT | NUMBER) | TEXT | NUMBER | NULL)
+    batch_size: int | None = key(COUNT | NULL)
+
+
 class ExportSettings(LoadsModel):
     format: str = key(one_of("onnx", "torchvision", "weights"))
     precision: str = key(one_of("fp32", "int8"))
@@ -497,6 +507,7 @@ SETTINGS: dict[str, type[Section]] = {
     "review": ReviewSettings,
     "check": CheckSettings,
     "predict": PredictSettings,
+    "serve": ServeSettings,
     "export": ExportSettings,
     "doctor": Section,
     "import": ImportSettings,

@@ -22,6 +22,7 @@ class ModelCard(NamedTuple):
     pixel_range: PixelRange | None = None  # black and white in images of more than 8 bits; None is their full range
     tile: int | None = None  # the side of the tiles that it was trained on
     class_thresholds: dict[str, float] | None = None  # from validation
+    validation: dict[str, float | None] | None = None  # the AP and AR figures of these weights
 
     @classmethod
     def from_checkpoint(cls, checkpoint: "Checkpoint") -> "ModelCard":
@@ -32,6 +33,7 @@ class ModelCard(NamedTuple):
     @classmethod
     def from_state(cls, state: "RunState") -> "ModelCard":
         model, threshold = state.config["model"], state.threshold
+        entry = state.history[-1] if state.has_validated(state.step) else {}
         return cls(
             classes=tuple(state.classes),
             class_ids=tuple(state.class_ids),
@@ -42,6 +44,7 @@ class ModelCard(NamedTuple):
             pixel_range=_as_range(state.config.get("data", {}).get("pixel_range")),
             tile=state.config.get("data", {}).get("tile"),
             class_thresholds=state.class_thresholds,
+            validation={name: value for name, value in entry.items() if name.startswith(("AP", "AR"))} or None,
         )
 
     @classmethod

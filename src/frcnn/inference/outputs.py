@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from frcnn import shell, terminal
 from frcnn.files import UniqueNames
@@ -105,15 +105,7 @@ class PredictionWriter:
                 writer.write(drawn_on(item.image, found), item.time or 0.0)
 
     def _record(self, item: InputImage, found: Prediction) -> None:
-        detections = [
-            {"label": name, "score": round(score, 6), "box": [round(value, 3) for value in box]}
-            for name, score, box in zip(found.names, found.scores.tolist(), found.boxes.tolist(), strict=True)
-        ]
-        if found.ids is not None:
-            detections = [each | {"id": number} for each, number in zip(detections, found.ids.tolist(), strict=True)]
-        line = {"source": found.source, "frame": found.frame, "time": found.time and round(found.time, 6)}
-        size = {"width": item.image.width, "height": item.image.height}
-        self._add_line(json.dumps(line | size | {"detections": detections}))
+        self._add_line(json.dumps(prediction_line(found, *item.image.size)))
         self._count += 1
         self._counter.add(found)
         if self._labels:
@@ -123,6 +115,18 @@ class PredictionWriter:
         """At the source's place in its tree; the first of `suffixes` is added unless the name has one of them."""
         name = source.name if source.name.suffix.lower() in suffixes else Path(f"{source.name}{suffixes[0]}")
         return self._out.path / DRAWN / self._names.claim(name)
+
+
+def prediction_line(found: Prediction, width: int, height: int) -> dict[str, Any]:
+    """What predictions.jsonl says of one image or frame."""
+    detections = [
+        {"label": name, "score": round(score, 6), "box": [round(value, 3) for value in box]}
+        for name, score, box in zip(found.names, found.scores.tolist(), found.boxes.tolist(), strict=True)
+    ]
+    if found.ids is not None:
+        detections = [each | {"id": number} for each, number in zip(detections, found.ids.tolist(), strict=True)]
+    place = {"source": found.source, "frame": found.frame, "time": found.time and round(found.time, 6)}
+    return place | {"width": width, "height": height, "detections": detections}
 
 
 def _suffixes(source: Source) -> tuple[str, ...]:
