@@ -10,6 +10,8 @@ split: val
 out: null
 overwrite: false
 
+agnostic_nms: false
+
 tile: null
 tile_overlap: null
 size: null

@@ -13,6 +13,7 @@ overwrite: false
 threshold: null
 min_recall: null
 min_precision: null
+agnostic_nms: false
 
 # null keeps the model's own
 tile: null

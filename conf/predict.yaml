@@ -8,6 +8,7 @@ overwrite: false
 threshold: null
 draw: true
 labels: null
+agnostic_nms: null  # true with labels
 every_n_frames: 1
 classes: null
 track: false

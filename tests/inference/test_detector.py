@@ -1,7 +1,10 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.ops import nms
 
 import frcnn
 
@@ -84,6 +87,38 @@ def test_reaching_the_cap_is_marked_and_said_once(checkpoint, capsys, tile):
     assert not capsys.readouterr().out
     assert [detector(PIXELS, threshold=0, tile=tile).capped for _ in range(2)] == [True, True]
     assert capsys.readouterr().out.count("reaches the model's cap of 4 detections") == 1
+
+
+@pytest.mark.parametrize("tile", [0, 64])
+def test_agnostic_nms_leaves_what_nms_over_all_classes_does(detector, tile):
+    every = detector(PIXELS, threshold=0, tile=tile, features=True)
+    expected = every[nms(every.boxes, every.scores, detector.card.nms_iou)]
+    found = detector(PIXELS, threshold=0, tile=tile, features=True, agnostic_nms=True)
+    assert len(found) < len(every)
+    assert found.to_records() == expected.to_records()
+    assert torch.equal(found.features, expected.features)
+
+
+def test_a_box_under_its_threshold_suppresses_no_other(detector):
+    for name in detector.classes:
+        only = dict.fromkeys(detector.classes, 1.0) | {name: 0.0}
+        assert len(detector(PIXELS, threshold=only, agnostic_nms=True)) == len(detector(PIXELS, threshold=only))
+
+
+def test_a_call_overrides_the_agnostic_nms_of_loading(checkpoint, detector):
+    agnostic = frcnn.Detector.load(checkpoint, agnostic_nms=True)
+    assert len(agnostic(PIXELS, threshold=0)) == len(detector(PIXELS, threshold=0, agnostic_nms=True))
+    assert len(agnostic(PIXELS, threshold=0, agnostic_nms=False)) == len(detector(PIXELS, threshold=0))
+    assert len(agnostic(PIXELS, threshold=1)) == 0
+
+
+def test_best_and_last_are_the_most_recent_runs(trained_run, detector, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(frcnn.UserError, match="finds no saved run"):
+        frcnn.Detector.load("best")
+    assert frcnn.Detector.load("last", runs_dir=trained_run.parent).classes == detector.classes
+    shutil.copytree(trained_run, "runs/a")
+    assert torch.equal(frcnn.Detector.load("best")(PIXELS, threshold=0).scores, detector(PIXELS, threshold=0).scores)
 
 
 def test_tiles_lift_the_cap_for_the_whole_picture(checkpoint):

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -29,6 +29,7 @@ from frcnn.config.mistakes import from_hydra
 from frcnn.config.secrets import redacted
 from frcnn.config.settings import TrainSettings, Writes
 from frcnn.errors import UserError, explained_torchvision
+from frcnn.runs.finding import runs_by_age, with_found_weights
 from frcnn.runs.presets import overrides_from_weights
 
 # Hydra writes and logs nothing: the commands choose their own folders.
@@ -66,6 +67,7 @@ class Task:
     in_hydras_folder: bool
     only_check: bool = False
     claims_folder: bool = False
+    earlier_runs: dict[str, tuple[Path, ...]] = field(default_factory=dict)  # by runs_dir; copies share it
     outcome: Any = None  # of a single job: its result, or its exception
 
     def run(self, composed: DictConfig) -> float | None:
@@ -84,6 +86,11 @@ class Task:
             overwrite = isinstance(job.settings, Writes) and job.settings.overwrite
             folder = Path(hydra_settings.sweep.dir)
             sweep_folder.claim(folder, is_search=sweep.is_search(hydra_settings), overwrite=overwrite)
+        if isinstance(job.settings, TrainSettings) and (self.only_check or swept is not None):
+            runs_dir = job.settings.runs_dir  # listed before the first job, so that weights=best means none of them
+            if runs_dir not in self.earlier_runs:
+                self.earlier_runs[runs_dir] = runs_by_age(Path(runs_dir).absolute())
+            job = replace(job, earlier_runs=self.earlier_runs[runs_dir])
         if self.only_check:
             return job, None
         if self.in_hydras_folder:
@@ -106,7 +113,7 @@ def _show_config(task: Task, line: CommandLine) -> None:
     if "--cfg" in line.flags:
         job, _ = _run_hydra(replace(task, only_check=True), sweep.first_job(line))
         if isinstance(job.settings, TrainSettings):
-            line = replace(line, overrides=[*line.overrides, *overrides_from_weights(job)])
+            line = replace(line, overrides=[*line.overrides, *overrides_from_weights(with_found_weights(job))])
     with redirect_stdout(io.StringIO()) as shown:
         _run_hydra(task, line)
     terminal.say(redacted(shown.getvalue().rstrip("\n")))

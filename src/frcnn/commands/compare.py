@@ -28,7 +28,7 @@ Keys:
   data.*       other data than A's own, named as for training
   out          the folder for compare.json and report.html (default: a new one, runs/compare)
   overwrite    true lets these replace files that frcnn did not write
-  tile, tile_overlap, trainer.accelerator, model.*   as in `frcnn eval`, for both
+  agnostic_nms, tile, tile_overlap, trainer.accelerator, model.*   as in `frcnn eval`, for both
 """
 
 

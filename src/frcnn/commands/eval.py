@@ -27,6 +27,7 @@ Keys:
   overwrite    true lets these replace files that frcnn did not write
   threshold    for precision and recall: a number, {cat:0.3,dog:0.6} or per_class (default: the model's own)
   min_recall, min_precision   find the threshold that gives at least this, such as 0.9
+  agnostic_nms true keeps only the best of overlapping boxes, whatever their classes
   tile         search in squares of this many pixels, or 0 for none (the model's own); also tile_overlap
   size, proposals        the input's short side and the boxes examined (default: the model's own)
   trainer.accelerator    auto, cpu or gpu

@@ -26,6 +26,7 @@ Keys:
                   also by class, as {cat:0.3,dog:0.6}, or per_class for each class's best
   draw            false writes no drawings
   labels          coco, voc or yolo: also write a dataset to correct in a labelling tool
+  agnostic_nms    true keeps only the best of overlapping boxes, whatever their classes (default: true with labels)
   every_n_frames  of a video, look at every Nth frame only
   classes         keep only these, as in 'classes=[cat,dog]'
   track           true gives each detection an id across frames, and counts each object once

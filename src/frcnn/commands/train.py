@@ -29,7 +29,7 @@ Usage: frcnn train [KEY=VALUE ...]
   trainer.budget=10m       size the run to finish within this time (also 90s, 2h)
   logger=tensorboard       or csv, mlflow, wandb, or a list [a,b]; docs/extending.md has callbacks and more
   ckpt_path=last           resume the latest run; also best, auto or a file
-  weights=FILE             start a new run from these weights, or from coco
+  weights=best             start a new run from the latest run's weights; also last, coco or a file
   runs_dir=runs run_dir=D  where run folders go; this run's folder
 
 Examples:

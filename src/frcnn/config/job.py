@@ -20,6 +20,7 @@ class Job(Generic[S]):
     from_own_files: tuple[str, ...] | None = None  # the keys and groups that the user's config files change, if any
     run_keys: Config = field(default_factory=dict)  # training's keys, given to another command to pick a run
     swept: tuple[str, ...] | None = None  # in a sweep, the keys and groups that differ between its jobs
+    earlier_runs: tuple[Path, ...] | None = None  # in a sweep, those that were saved before it began, newest first
     folder: Path | None = None  # where the user told Hydra to put this job
     started: float = field(default_factory=time.time)  # trainer.budget counts from here
 

@@ -391,6 +391,7 @@ class TrainSettings(FindsRun):
     chosen: list[str] = key(list_of(TEXT), Kind.COMMAND)  # the keys that were not left to a default or preset
     recipe: list[str] = key(list_of(TEXT), Kind.COMMAND)  # the keys that the GPU or the time budget chose
     started_in: str = key(TEXT, Kind.COMMAND)
+    weights_alias: str = key(one_of("best", "last"), Kind.COMMAND)  # only there if `weights` was given as that
 
 
 class LoadsModel(FindsRun, WritesOut):
@@ -408,6 +409,11 @@ class RunsModel(LoadsModel):
     trainer: Device = section(Device)
     tile: int | None = key(TILE)
     tile_overlap: float | None = key(TILE_OVERLAP)
+    agnostic_nms: bool | None = key(FLAG | NULL, default=None)
+
+    @property
+    def uses_agnostic_nms(self) -> bool:
+        return bool(self.agnostic_nms)
 
 
 class ScoresSplit(RunsModel):
@@ -455,6 +461,11 @@ class PredictSettings(RunsModel):
     track: bool = key(FLAG)
     retries: int = key(whole(0))
     batch_size: int | None = key(COUNT | NULL)
+
+    @property
+    def uses_agnostic_nms(self) -> bool:
+        """Labels to correct have one box an object."""
+        return self.labels is not None if self.agnostic_nms is None else self.agnostic_nms
 
 
 class ServeSettings(RunsModel):

@@ -44,9 +44,10 @@ class Detector:
     >>> found.names, found.scores, found.boxes
     """
 
-    def __init__(self, model: "Pipeline | OnnxModel", card: ModelCard) -> None:
+    def __init__(self, model: "Pipeline | OnnxModel", card: ModelCard, *, agnostic_nms: bool = False) -> None:
         self._model = model
         self.card = card
+        self.agnostic_nms = agnostic_nms  # for calls that do not say
         on_gpu = isinstance(model, nn.Module) and next(model.parameters()).is_cuda
         self.batch_size = _GPU_BATCH if on_gpu else 1  # images of a list or a stream in one pass
         self._has_warned = False  # of the cap
@@ -56,7 +57,9 @@ class Detector:
         cls,
         path: str | os.PathLike[str],
         *,
+        runs_dir: str | os.PathLike[str] = "runs",
         device: str | torch.device = "auto",
+        agnostic_nms: bool = False,
         backbone: nn.Module | None = None,
         max_detections: int | None = None,
         score_floor: float | None = None,
@@ -67,10 +70,17 @@ class Detector:
     ) -> "Detector":
         """Read a checkpoint or an exported .onnx file. No code that it names is ever run.
 
+        "best" and "last" are those checkpoints of the most recent run in `runs_dir`. `agnostic_nms` is the default
+        of the calls.
+
         A model that was trained with a `backbone` of your own needs that again. The arguments after it replace the
         model's own settings: a smaller input `size` (the short side) or fewer `proposals` trade accuracy for speed.
         """
         file = Path(path).expanduser()
+        if path in ("best", "last"):
+            from frcnn.runs.finding import newest_checkpoint
+
+            file = newest_checkpoint("path", str(path), Path(runs_dir).expanduser())
         settings = {
             "max_detections": max_detections,
             "score_floor": score_floor,
@@ -83,21 +93,27 @@ class Detector:
             from frcnn.inference.pipeline import with_settings
             from frcnn.runs.checkpoint import read_checkpoint
 
-            return cls.from_checkpoint(with_settings(read_checkpoint(file), settings), device=device, backbone=backbone)
+            checkpoint = with_settings(read_checkpoint(file), settings)
+            return cls.from_checkpoint(checkpoint, device=device, agnostic_nms=agnostic_nms, backbone=backbone)
         if given := [name for name, value in settings.items() if value is not None]:
             key = given[0] if given[0] in ("size", "proposals") else f"model.{given[0]}"
             raise UserError(f"{given[0]} is fixed inside {file}.\nExport the checkpoint again with {key}.")
         model = OnnxModel.load(file, device=str(device))
-        return cls(model, model.card)
+        return cls(model, model.card, agnostic_nms=agnostic_nms)
 
     @classmethod
     def from_checkpoint(
-        cls, checkpoint: "Checkpoint", *, device: str | torch.device = "auto", backbone: nn.Module | None = None
+        cls,
+        checkpoint: "Checkpoint",
+        *,
+        device: str | torch.device = "auto",
+        agnostic_nms: bool = False,
+        backbone: nn.Module | None = None,
     ) -> "Detector":
         from frcnn.inference.pipeline import Pipeline
 
         pipeline = Pipeline.from_checkpoint(checkpoint, backbone).to(_available(device))
-        return cls(pipeline, ModelCard.from_checkpoint(checkpoint))
+        return cls(pipeline, ModelCard.from_checkpoint(checkpoint), agnostic_nms=agnostic_nms)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -123,6 +139,7 @@ class Detector:
         features: bool = ...,
         tile: int | None = ...,
         tile_overlap: float | None = ...,
+        agnostic_nms: bool | None = ...,
     ) -> Prediction: ...
 
     @overload
@@ -135,6 +152,7 @@ class Detector:
         features: bool = ...,
         tile: int | None = ...,
         tile_overlap: float | None = ...,
+        agnostic_nms: bool | None = ...,
     ) -> list[Prediction]: ...
 
     def __call__(
@@ -146,6 +164,7 @@ class Detector:
         features: bool = False,
         tile: int | None = None,
         tile_overlap: float | None = None,
+        agnostic_nms: bool | None = None,
     ) -> Prediction | list[Prediction]:
         """Detect in one image, or in each of a list.
 
@@ -153,10 +172,15 @@ class Detector:
         `threshold` defaults to the model's own; 0 gives all that `frcnn eval` scores. It may also be a mapping by class
         name, or "per_class" for each class's best in validation. `classes` keeps only those named. `tile` searches a
         large image in squares of that many pixels. It defaults to the tiles that the model was trained on, if any; 0
-        looks at the image whole.
+        looks at the image whole. `agnostic_nms` keeps only the best of overlapping boxes, whatever their classes.
         """
         options = self.check_options(
-            threshold=threshold, classes=classes, features=features, tile=tile, tile_overlap=tile_overlap
+            threshold=threshold,
+            classes=classes,
+            features=features,
+            tile=tile,
+            tile_overlap=tile_overlap,
+            agnostic_nms=agnostic_nms,
         )
         listed = images if isinstance(images, list | tuple) else [images]
         predictions: list[Prediction] = []
@@ -204,6 +228,7 @@ class Detector:
         features: bool = False,
         tile: int | None = None,
         tile_overlap: float | None = None,
+        agnostic_nms: bool | None = None,
     ) -> DetectOptions:
         """Check the options of a call, and fill in the model's own."""
         thresholds = torch.from_numpy(by_label(self.card.chosen_threshold(threshold), self.classes)).double()
@@ -217,7 +242,8 @@ class Detector:
         tile = self.card.tile if tile is None else tile
         if tile and (tile < SMALLEST_TILE or not 0 <= tile_overlap < 1):
             raise UserError(f"tile must be {SMALLEST_TILE} pixels or more, and tile_overlap from 0 to below 1.")
-        return DetectOptions(thresholds, tile, tile_overlap, features)
+        agnostic_nms = self.agnostic_nms if agnostic_nms is None else agnostic_nms
+        return DetectOptions(thresholds, tile, tile_overlap, features, agnostic_nms)
 
     def predict_batch(self, images: Sequence[ImageLike], options: DetectOptions) -> list[Prediction]:
         batch = [to_pixels(image, self.card.pixel_range) for image in images]
@@ -225,7 +251,8 @@ class Detector:
         predictions = []
         for image, pixels, (found, cut_at) in zip(images, batch, self._search(batch, options), strict=True):
             kept = found.scores.double() >= least_scores[found.labels]
-            boxes, scores, labels, vectors = (field[kept] for field in found)
+            passed = Detections(*(field[kept] for field in found))  # a box that is not shown suppresses no other
+            boxes, scores, labels, vectors = self._across_classes(passed, pixels, options)
             prediction = Prediction(
                 boxes=boxes,
                 scores=scores,
@@ -242,8 +269,17 @@ class Detector:
 
     def detections(self, pixels: Tensor, *, tile: int | None = None, tile_overlap: float | None = None) -> Detections:
         """Everything down to the score floor, for (3, H, W) uint8 pixels."""
-        [(found, _)] = self._search([pixels], self.check_options(tile=tile, tile_overlap=tile_overlap))
-        return found
+        options = self.check_options(tile=tile, tile_overlap=tile_overlap)
+        [(found, _)] = self._search([pixels], options)
+        return self._across_classes(found, pixels, options)
+
+    def _across_classes(self, found: Detections, pixels: Tensor, options: DetectOptions) -> Detections:
+        """What `agnostic_nms` leaves. It follows the model, so an .onnx file has it too."""
+        if not options.agnostic_nms:
+            return found
+        from frcnn.inference.tiling import grid_nms
+
+        return grid_nms(found, self.card.nms_iou, cell=options.tile or max(pixels.shape), agnostic=True)
 
     @torch.no_grad()
     def _search(self, batch: list[Tensor], options: DetectOptions) -> list[tuple[Detections, float]]:

@@ -35,7 +35,7 @@ if TYPE_CHECKING:  # scoring a results file does not wait for torch to load
     from frcnn.inference.detector import Detector
 
 FOR_MODELS = (
-    *("tile", "tile_overlap", "size", "proposals", "backbone"),
+    *("tile", "tile_overlap", "size", "proposals", "backbone", "agnostic_nms"),
     *("model.score_floor", "model.nms_iou", "model.test_flip"),
 )
 _HIGHEST_FLOOR = 0.1  # a results file without any lower score was cut at a threshold
@@ -109,7 +109,7 @@ class Evaluator:
         used |= {
             key: value
             for key, value in self.job.given.items()
-            if within(key, "model", "tile_overlap", "size", "proposals")
+            if within(key, "model", "tile_overlap", "size", "proposals", "agnostic_nms")
         }
         used |= {"tile": self._tile}
         trained = description.about(self.state) if self.state else {}

@@ -28,6 +28,7 @@ class DetectOptions(NamedTuple):
     tile: int | None
     overlap: float
     features: bool
+    agnostic_nms: bool = False
     weak_thresholds: Tensor | None = None  # a tracker gets the boxes down to these
 
 

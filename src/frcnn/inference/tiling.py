@@ -54,13 +54,16 @@ def detect_in_tiles(
     return grid_nms(_merge(views, tile), nms_iou, cell=tile)
 
 
-def grid_nms(found: Detections, nms_iou: float, *, cell: int) -> Detections:
-    """What NMS within each class leaves, best first. Only boxes that touch one square of `cell` pixels are compared."""
+def grid_nms(found: Detections, nms_iou: float, *, cell: int, agnostic: bool = False) -> Detections:
+    """What NMS leaves, best first: within each class, unless `agnostic`.
+
+    Only boxes that touch one square of `cell` pixels are compared.
+    """
     found = _select(found, found.scores.argsort(descending=True, stable=True))
     pairs = []
     for rows in map(torch.tensor, _by_cell(found.boxes, cell)):
         boxes, labels = found.boxes[rows], found.labels[rows]
-        rivals = ((box_iou(boxes, boxes) > nms_iou) & (labels[:, None] == labels)).triu(diagonal=1)
+        rivals = ((box_iou(boxes, boxes) > nms_iou) & ((labels[:, None] == labels) | agnostic)).triu(diagonal=1)
         pairs += rows[rivals.nonzero()].tolist()
     kept = [True] * len(found.scores)
     for better, worse in sorted(pairs):

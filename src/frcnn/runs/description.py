@@ -23,7 +23,7 @@ def announced_checkpoint(settings: FindsRun, wanted: Config | None = None) -> Pa
     return file
 
 
-def announce(file: Path, settings: FindsRun) -> None:
+def announce(file: Path, settings: FindsRun, *, key: str = "ckpt_path") -> None:
     """Says which data, classes and score it has, and warns if it is unlikely to be the model that the user wants."""
     if (state := outline_state(file)) is None:
         return  # an .onnx file; or a damaged one, which loading explains
@@ -32,13 +32,14 @@ def announce(file: Path, settings: FindsRun) -> None:
 
     is_untrained = _is_untrained(state)
     is_scored = bool(_latest_validation(state))
-    is_found = settings.ckpt_path in ("best", "last") and settings.run_dir is None
+    asked = settings.plain["weights_alias" if key == "weights" else key]
+    is_found = asked in ("best", "last") and (key == "weights" or settings.run_dir is None)
     better = _clearly_better(state, Path(settings.runs_dir)) if is_untrained or (is_found and is_scored) else None
     warnings = [f"{name} is all but untrained."] if is_untrained else []
     if better is not None:
         if is_found:
-            warnings.append(f"ckpt_path={settings.ckpt_path} means the newest run, not the best one.")
-        path = shell.argument("ckpt_path", better.best)
+            warnings.append(f"{key}={asked} means the newest run, not the best one.")
+        path = shell.argument(key, better.best)
         warnings.append(f"Another checkpoint has AP {better.scores['AP']:.3f} on the same data. To use it: {path}")
     elif is_untrained:
         warnings.append("`frcnn runs` lists the runs with their scores.")

@@ -1,13 +1,13 @@
-"""Finds the run that `ckpt_path=last`, `best` or `auto` means."""
+"""Finds the run that `ckpt_path=last`, `best` or `auto` means, and the checkpoint of `weights=best` or `last`."""
 
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import Config, lookup, updated
+from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, PATH_KEYS, flatten
 from frcnn.config.settings import FindsRun, TrainSettings
@@ -19,6 +19,8 @@ from frcnn.runs.identity import Difference
 
 FOLDS = "review-folds"  # the runs in it saw only a part of the data, so `best` and `last` never mean them
 _DEPTH = 4  # of folders searched below runs_dir
+
+Training = TypeVar("Training", bound=TrainSettings)
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,15 @@ def newest_save(run_dir: Path) -> Path | None:
     return next(map(newest, filter(Path.is_file, files)), None)
 
 
+def runs_by_age(runs_dir: Path) -> tuple[Path, ...]:
+    """The most recently saved comes first."""
+    return tuple(sorted(runs_below(runs_dir, newest_save), key=_saved_at, reverse=True))
+
+
 def search(runs_dir: Path, wanted: Config | Job[TrainSettings]) -> Search:
     """`wanted` is some keys that the run must agree with, or the whole job that started it."""
     nearest = Search()
-    for run_dir in sorted(runs_below(runs_dir, newest_save), key=_saved_at, reverse=True):
+    for run_dir in runs_by_age(runs_dir):
         if not wanted:
             return Search(found=run_dir)
         requested = _peek_at_request(run_dir)
@@ -105,6 +112,62 @@ def find_checkpoint(settings: FindsRun, wanted: Config | None = None) -> Path:
     return best_of(run_dir) if asked == "best" else read_last(run_dir)[0]
 
 
+def newest_checkpoint(key: str, alias: str, runs_dir: Path, runs: Sequence[Path] | None = None) -> Path:
+    """The "best" or "last" of the first of `runs`, by default the most recent in `runs_dir`. Errors name the `key`."""
+    runs = runs_by_age(runs_dir) if runs is None else runs
+    if not runs:
+        raise UserError(
+            f"{key}={alias} finds no saved run under {runs_dir.absolute()}.\n"
+            f"Give runs_dir=FOLDER or {key}=FILE if it lies elsewhere; `frcnn train` without it starts one."
+        )
+    return best_of(runs[0], key) if alias == "best" else read_last(runs[0])[0]
+
+
+def with_found_weights(job: Job[Training]) -> Job[Training]:
+    """The job with a file in place of `weights=best` or `last`. A run that goes on keeps the one that it began with."""
+    alias, runs_dir = job.settings.weights, Path(job.settings.runs_dir)
+    if alias not in ("best", "last"):
+        return job
+    assert alias is not None
+    if (file := _stored_weights(job)) is None:
+        runs = runs_by_age(runs_dir) if job.earlier_runs is None else job.earlier_runs
+        if "model" in job.typed:  # if none fits, loading the newest says why
+            runs = tuple(run for run in runs if _has_typed_model(_peek_at_request(run) or {}, job)) or runs
+        file = str(newest_checkpoint("weights", alias, runs_dir, runs))
+    return replace(job, settings=job.settings.updated({"weights": file, "weights_alias": alias}))
+
+
+def _stored_weights(job: Job[TrainSettings]) -> str | None:
+    """Those of the run that the job resumes or, in a sweep that resumes, of the sweep's other jobs."""
+    settings = job.settings
+    if settings.ckpt_path is None:
+        return None
+    if settings.ckpt_path not in ("auto", "last", "best"):
+        state = peek_state(Path(settings.ckpt_path))
+        named = state and with_moved_paths(state.requested, state.started_in)
+    else:
+        named = _peek_at_request(Path(settings.run_dir)) if settings.run_dir else None
+    requests = [named] if named else map(_peek_at_request, runs_by_age(Path(settings.runs_dir)))
+    for requested in filter(None, requests):
+        if requested.get("weights_alias") == settings.weights and (named or _is_same_command(requested, job)):
+            return requested["weights"]
+    return None
+
+
+def _is_same_command(requested: Config, job: Job[TrainSettings]) -> bool:
+    """Apart from the keys that a sweep varies."""
+    if not _has_typed_model(requested, job):
+        return False
+    job = identity.as_requested(replace(job, settings=job.settings.updated({"weights": requested["weights"]})))
+    wanted = job if job.settings.ckpt_path == "auto" else identity.identity_keys(job, job.overrides)
+    swept = [job.as_key(name) for name in job.swept or ()]
+    return all(within(key, *swept) for key, _, _ in _differences(requested, wanted))
+
+
+def _has_typed_model(requested: Config, job: Job[TrainSettings]) -> bool:
+    return "model" not in job.typed or lookup(requested, "choices.model") == job.choices["model"]
+
+
 def existing_checkpoint(file: Path) -> Path:
     if file.is_dir():
         run_dir = file.parent if file.name == "checkpoints" else file
@@ -115,12 +178,13 @@ def existing_checkpoint(file: Path) -> Path:
     return file
 
 
-def best_of(run_dir: Path) -> Path:
+def best_of(run_dir: Path, key: str = "ckpt_path") -> Path:
     best = checkpoint_in(run_dir, BEST)
     if not best.is_file():
+        another = "run_dir=FOLDER" if key == "ckpt_path" else f"{key}=FILE"
         raise UserError(
             f"{shell.short_path(run_dir)} has no {BEST}, because it has not been validated.\n"
-            "Use ckpt_path=last, or choose another run with run_dir=FOLDER."
+            f"Use {key}=last, or choose another run with {another}."
         )
     return best
 

@@ -30,7 +30,7 @@ def as_requested(job: Job[TrainSettings]) -> Job[TrainSettings]:
 
 def without_notes(settings: TrainSettings) -> TrainSettings:
     """Without what `as_requested` has noted about the command."""
-    notes = ("choices", "chosen", "started_in")
+    notes = ("choices", "chosen", "started_in", "weights_alias")
     return TrainSettings({key: value for key, value in settings.plain.items() if key not in notes})
 
 

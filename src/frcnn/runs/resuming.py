@@ -94,6 +94,8 @@ def choose_run(job: Job[TrainSettings]) -> Plan:
         refuse_if_occupied(run_dir)
     if asked is not None and (own := _saved_run(job)) is not None:
         return _resumed(job, *finding.read_last(own), run_dir=own, is_own=True)
+    if "weights_alias" in settings.plain:
+        announce(Path(str(settings.weights)), settings, key="weights")
     check_preset(job)
     return Plan(settings=settings, requested=settings.plain, started=job.started)
 

@@ -24,7 +24,7 @@ from frcnn.evaluation.results import Results, joined
 from frcnn.evaluation.results_file import read_results, write_results
 from frcnn.inference.evaluator import detect_in_catalog
 from frcnn.inference.loading import load_detector
-from frcnn.runs.finding import FOLDS
+from frcnn.runs.finding import FOLDS, with_found_weights
 from frcnn.runs.identity import as_requested
 from frcnn.runs.outputs import OutputFolder
 from frcnn.training.derive import SCALE_KEYS, derive_settings
@@ -49,7 +49,7 @@ def cross_validate(
         raise UserError(
             f"{refused[0]} does not go with folds=: each fold trains to its end, unvalidated.\nLeave it out."
         )
-    training = _training_job(job, catalog)
+    training = _training_job(with_found_weights(job), catalog)
     folds = deal_folds(catalog, count)
     out = OutputFolder(
         parent / FOLDS / _folder_name(job, training, catalog, image_keys, folds), overwrite=job.settings.overwrite

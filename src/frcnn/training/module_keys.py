@@ -20,6 +20,7 @@ from frcnn.inference.loading import own_backbone
 from frcnn.inference.pipeline import copied
 from frcnn.model.detector import FasterRCNN
 from frcnn.runs.checkpoint import RunState
+from frcnn.runs.finding import with_found_weights
 from frcnn.runs.identity import as_requested, normalised, without_notes
 from frcnn.runs.presets import check_preset
 from frcnn.training.derive import with_derived
@@ -34,7 +35,7 @@ class ModuleKeys:
     def __init__(self, keys: Config, backbone: nn.Module | None) -> None:
         backbone = copied(backbone)
         own = {} if backbone is None else {"model.backbone": named(backbone)}
-        self._job = job = as_requested(compose_job("train", merged(keys, own)))
+        self._job = job = as_requested(with_found_weights(compose_job("train", merged(keys, own))))
         if others := [key for key in job.typed if not within(key, *_ACCEPTED)]:
             raise UserError(
                 f"{others[0]} is not for a DetectorModule, which takes {', '.join(_ACCEPTED)}.\n"

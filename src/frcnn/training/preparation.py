@@ -21,6 +21,7 @@ from frcnn.hardware.launch import launch_ranks
 from frcnn.legacy.training import with_imports
 from frcnn.runs import folder, resuming
 from frcnn.runs.checkpoint import RunState
+from frcnn.runs.finding import with_found_weights
 from frcnn.runs.identity import as_requested, without_notes
 from frcnn.runs.resuming import Plan
 from frcnn.training.derive import with_derived, with_validation_interval
@@ -41,7 +42,7 @@ Train = Callable[[int, Rendezvous | None], None]  # one rank's training
 def prepared_run(job: Job[TrainSettings], parts: Parts) -> Iterator[tuple[Plan, Dataset | None, Parts]]:
     """The run with all its settings derived, while its folder is locked. A finished one has no dataset."""
     with _one_at_a_time, ExitStack() as held:
-        job, cluster = held.enter_context(with_imports(as_requested(job))), detect_cluster()
+        job, cluster = held.enter_context(with_imports(as_requested(with_found_weights(job)))), detect_cluster()
         rendezvous = None if cluster is None else join_ranks(cluster)
         if rendezvous is not None and rendezvous.cluster.rank > 0:
             yield _received(rendezvous, parts)
@@ -214,7 +215,9 @@ def _check_settings(plan: Plan, typed: Config) -> None:
         seconds(settings.trainer.max_time)
     if plan.saved is None:
         if settings.weights is not None and settings.weights != "coco" and not Path(settings.weights).is_file():
-            raise UserError(f"weights: {settings.weights} is not a file.\nGive a checkpoint, a state dict, or coco.")
+            raise UserError(
+                f"weights: {settings.weights} is not a file.\nGive a checkpoint, a state dict, best, last or coco."
+            )
     elif plan.is_past_end:
         raise UserError(
             f"the run is at epoch {plan.saved.epoch}, step {plan.saved.step}, "

@@ -16,6 +16,7 @@ from frcnn.model.detector import FasterRCNN
 from frcnn.model.pretrained_heads import load_heads
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
+from frcnn.shell import short_path
 from frcnn.terminal import say
 
 COCO_WEIGHTS = {
@@ -75,7 +76,9 @@ def load_detector_weights(model: FasterRCNN, source: str, *, preset: str, classe
 
     new = [name for name in classes if name not in known]
     replaced = f"; replaced the predictor's rows for {', '.join(new)}" if new else ""
-    say(f"Starting from {path}: kept {len(classes) - len(new)} of {len(classes)} classes by name{replaced}.")
+    say(
+        f"Starting from {short_path(path)}: kept {len(classes) - len(new)} of {len(classes)} classes by name{replaced}."
+    )
 
 
 def _read(path: Path) -> tuple[Weights, Sequence[str] | None]:
