@@ -56,7 +56,8 @@ def merging(_: argparse.Namespace) -> None:
             return Detections(boxes, torch.rand(count), torch.zeros(count, dtype=torch.int64), torch.zeros(count, 0))
 
         side, start = 96 * across + 32, time.perf_counter()
-        detect_in_tiles(detect, torch.zeros(()).expand(3, side, side), tile=128, overlap=0.25, nms_iou=0.5)
+        blank = torch.zeros(()).expand(3, side, side)
+        detect_in_tiles(lambda parts, one=detect: map(one, parts), blank, tile=128, overlap=0.25, nms_iou=0.5)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
         rows.append([f"{across**2:,}", count, f"{time.perf_counter() - start:.2f}", peak])
     print(table(["tiles", "boxes each", "seconds", "process's peak MB"], rows))

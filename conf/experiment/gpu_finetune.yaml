@@ -14,5 +14,4 @@ optim:
   lr: 1.0e-4
   warmup_steps: 100
 trainer:
-  precision: 16-mixed
   max_epochs: 24

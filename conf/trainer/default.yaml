@@ -2,7 +2,7 @@ accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
-precision: 32-true
+precision: auto
 static_shapes: auto
 max_epochs: auto
 max_steps: null

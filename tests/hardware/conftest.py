@@ -11,8 +11,8 @@ def machine(monkeypatch):
     """Describes a machine to PyTorch's own queries, and returns the list of the GPUs that get work."""
     devices.require_torchvision()  # importing it looks at the functions that are replaced below
 
-    def describe(*, gpus, cuda_build=True, mps=False, gpu_fault=None):
-        card = SimpleNamespace(name="NVIDIA GeForce GTX 1060", total_memory=6 * 2**30)
+    def describe(*, gpus, cuda_build=True, mps=False, gpu_fault=None, gib=6, capability=(6, 1)):
+        card = SimpleNamespace(name="NVIDIA GeForce GTX 1060", total_memory=gib * 2**30)
         real_fault = devices.operator_fault
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(devices.shutil, "which", lambda name: None)
@@ -21,7 +21,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (6, 1))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         touched = []
 
         def operator_fault(device):

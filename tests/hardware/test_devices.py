@@ -74,6 +74,27 @@ def test_auto_says_what_it_chose_and_why(machine, capsys, has, choice, reason):
     assert reason in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("has", "precision"),
+    [
+        ({"gpus": 0}, "32-true"),
+        ({"gpus": 1, "capability": (7, 5)}, "16-mixed"),
+        ({"gpus": 1, "capability": (8, 0)}, "bf16-mixed"),
+    ],
+)
+def test_precision_auto_is_what_the_device_has(machine, has, precision):
+    machine(**has)
+    assert checked(precision="auto")["precision"] == precision
+
+
+def test_one_older_gpu_among_several_decides_the_precision(machine, monkeypatch):
+    machine(gpus=2)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(8, 6), (7, 5)][device.index])
+    assert checked(devices=2, precision="auto")["precision"] == "16-mixed"
+    with pytest.raises(UserError, match="which cuda:1"):
+        checked(devices=2, precision="bf16-mixed")
+
+
 def test_all_devices_and_one_by_index(machine):
     machine(gpus=3)
     assert checked(devices="auto")["devices"] == 3
@@ -118,6 +139,7 @@ def test_doctor_lists_versions_and_runs_a_step(frcnn_cli, machine, tmp_path):
     assert status == 0
     assert "torchvision" in output
     assert "a training step and detection work" in output
+    assert "trainer.accelerator=auto chooses the CPU" in output
     assert list(tmp_path.iterdir()) == []
 
 

@@ -22,7 +22,9 @@ def short_sighted(image):
 
 
 def tiled(boxes, size, detect=short_sighted, overlap=0.25):
-    return detect_in_tiles(detect, painted(boxes, size), tile=100, overlap=overlap, nms_iou=0.5)
+    return detect_in_tiles(
+        lambda parts: map(detect, parts), painted(boxes, size), tile=100, overlap=overlap, nms_iou=0.5
+    )
 
 
 @pytest.mark.parametrize("side", [6, 24, 60, 130])

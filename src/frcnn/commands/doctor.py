@@ -31,9 +31,12 @@ def run(job: Job[Section]) -> None:
         terminal.say(f"{device} ({devices.describe(device)}): {verdict}")
         if fault:
             failed.append(str(device))
+        elif device.type == "cuda":
+            terminal.say(f"  trainer.precision=auto is {devices.quickest_precision([device])} on it.")
         elif devices.has_bfloat16(device):
             terminal.say("  It has bfloat16, so trainer.precision=bf16-mixed may train faster.")
-    terminal.say(f"\ntrainer.accelerator=auto chooses {devices.choose_accelerator('auto', 1)[1]}.")
+    _, choice = devices.choose_accelerator("auto", 1)
+    terminal.say(f"\ntrainer.accelerator=auto chooses {choice}.\nEvery command and Detector.load use that by default.")
     if failed:
         way_on = "" if "cpu" in failed else " Until then, use trainer.accelerator=cpu."
         raise UserError(

@@ -30,6 +30,7 @@ Keys:
   agnostic_nms true keeps only the best of overlapping boxes, whatever their classes
   tile         search in squares of this many pixels, or 0 for none (the model's own); also tile_overlap
   size, proposals        the input's short side and the boxes examined (default: the model's own)
+  batch_size   images or tiles in one pass (default: 8 on a GPU, else 1)
   trainer.accelerator    auto, cpu or gpu
   model.max_detections   how many detections an image may have (default: the model's own or 100; more for crowds)
   model.score_floor, model.nms_iou, model.test_flip   replace the checkpoint's own

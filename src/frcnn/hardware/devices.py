@@ -42,7 +42,7 @@ def checked_devices(trainer: Trainer) -> Trainer:
     accelerator, why = choose_accelerator(trainer.accelerator, trainer.devices)
     checked = trainer.updated({"accelerator": accelerator, "devices": _checked_count(trainer, accelerator)})
     require_torchvision()
-    checked = checked.updated({"precision": _checked_precision(trainer.precision, devices_of(checked)[0])})
+    checked = checked.updated({"precision": _checked_precision(trainer.precision, devices_of(checked))})
     if why:
         terminal.say(f"trainer.accelerator=auto chose {why}.")
     return checked
@@ -128,6 +128,17 @@ def describe(device: torch.device) -> str:
     return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
+def total_memory(gpu: torch.device) -> int:
+    return torch.cuda.get_device_properties(gpu.index).total_memory
+
+
+def quickest_precision(devices: list[torch.device]) -> str:
+    """What trainer.precision=auto means. A CPU keeps float32, in which results are the same on more machines."""
+    if devices[0].type != "cuda":
+        return "32-true"
+    return "bf16-mixed" if all(map(has_bfloat16, devices)) else "16-mixed"
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """In hardware; elsewhere it is emulated, slowly."""
     if device.type == "cuda":
@@ -199,8 +210,11 @@ def _checked_count(trainer: Trainer, accelerator: str) -> int | list[int]:
     return devices
 
 
-def _checked_precision(asked: str | int, device: torch.device) -> str:
+def _checked_precision(asked: str | int, devices: list[torch.device]) -> str:
+    if asked == "auto":
+        return quickest_precision(devices)
     precision = _PRECISION_NAMES.get(str(asked), str(asked))
+    device = min(devices, key=has_bfloat16)
     if precision == "16-mixed" and device.type == "cpu":
         other = ", or bf16-mixed, which this CPU has" if has_bfloat16(device) else ""
         raise UserError(

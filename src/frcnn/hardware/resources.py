@@ -36,8 +36,12 @@ def share_threads(processes: int) -> None:
 
 def loader_workers(processes: int, *, on_cpu: bool) -> int:
     """What data.num_workers=auto means for each of so many ranks on this machine."""
-    cores = _cores(processes)
-    return min(_MOST_WORKERS, cores // _CORES_PER_CPU_WORKER if on_cpu else cores - 1)
+    return min(_MOST_WORKERS, _cores(processes) // _CORES_PER_CPU_WORKER if on_cpu else spare_cores(processes))
+
+
+def spare_cores(processes: int) -> int:
+    """Those of a rank's share that its main process leaves to loader workers."""
+    return _cores(processes) - 1
 
 
 def _cores(processes: int) -> int:
@@ -94,10 +98,12 @@ def _mentions(error: Exception, phrases: tuple[str, ...]) -> bool:
 
 def _out_of_memory(settings: TrainSettings) -> RunError:
     model, on_cpu = settings.model, settings.trainer.accelerator == "cpu"
-    last_resort = "data.num_workers=0" if on_cpu else "trainer.precision=16-mixed"
+    is_mixed = str(settings.trainer.precision).endswith("mixed")
+    saving = "data.num_workers=0" if on_cpu else "trainer.precision=auto"
+    last_resort = "Other programs may hold some of it." if is_mixed and not on_cpu else f"{saving} also saves memory."
     return RunError(
         f"out of memory on the {'CPU' if on_cpu else 'GPU'}.\n"
         f"Lower data.batch_size (now {settings.data.batch_size}), and raise trainer.accumulate_grad_batches to "
         f"make up for it.\nIn a new run, lower model.min_size (now {model.min_size}) and model.max_size "
-        f"(now {model.max_size}), or choose a smaller model. {last_resort} also saves memory."
+        f"(now {model.max_size}), or choose a smaller model. {last_resort}"
     )

@@ -6,7 +6,8 @@ torchvision.
 
 import math
 import os
-from collections.abc import Generator, Iterable, Sequence
+import sys
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -48,8 +49,8 @@ class Detector:
         self._model = model
         self.card = card
         self.agnostic_nms = agnostic_nms  # for calls that do not say
-        on_gpu = isinstance(model, nn.Module) and next(model.parameters()).is_cuda
-        self.batch_size = _GPU_BATCH if on_gpu else 1  # images of a list or a stream in one pass
+        on_gpu = isinstance(model, nn.Module) and self.device.type == "cuda"
+        self.batch_size = _GPU_BATCH if on_gpu else 1  # images or tiles in one pass
         self._has_warned = False  # of the cap
 
     @classmethod
@@ -99,6 +100,8 @@ class Detector:
             key = given[0] if given[0] in ("size", "proposals") else f"model.{given[0]}"
             raise UserError(f"{given[0]} is fixed inside {file}.\nExport the checkpoint again with {key}.")
         model = OnnxModel.load(file, device=str(device))
+        if device == "auto":
+            _say_choice(f"{model.device}, with ONNX Runtime")
         return cls(model, model.card, agnostic_nms=agnostic_nms)
 
     @classmethod
@@ -114,6 +117,11 @@ class Detector:
 
         pipeline = Pipeline.from_checkpoint(checkpoint, backbone).to(_available(device))
         return cls(pipeline, ModelCard.from_checkpoint(checkpoint), agnostic_nms=agnostic_nms)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model runs. Images may be anywhere, and predictions are on the CPU."""
+        return next(self._model.parameters()).device if isinstance(self._model, nn.Module) else self._model.device
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -269,9 +277,11 @@ class Detector:
 
     def detections(self, pixels: Tensor, *, tile: int | None = None, tile_overlap: float | None = None) -> Detections:
         """Everything down to the score floor, for (3, H, W) uint8 pixels."""
-        options = self.check_options(tile=tile, tile_overlap=tile_overlap)
-        [(found, _)] = self._search([pixels], options)
-        return self._across_classes(found, pixels, options)
+        return self.batch_detections([pixels], self.check_options(tile=tile, tile_overlap=tile_overlap))[0]
+
+    def batch_detections(self, batch: list[Tensor], options: DetectOptions) -> list[Detections]:
+        searched = zip(batch, self._search(batch, options), strict=True)
+        return [self._across_classes(found, pixels, options) for pixels, (found, _) in searched]
 
     def _across_classes(self, found: Detections, pixels: Tensor, options: DetectOptions) -> Detections:
         """What `agnostic_nms` leaves. It follows the model, so an .onnx file has it too."""
@@ -286,18 +296,22 @@ class Detector:
         """Each image's detections, and the score at which the cap cut them off."""
         if options.tile:
             return [self._search_tiles(pixels, options.tile, options.overlap) for pixels in batch]
-        return [(found, self._cut_at(found)) for found in self._model.batch(batch)]
+        return [(found, self._cut_at(found)) for found in self._in_passes(batch)]
+
+    def _in_passes(self, images: list[Tensor]) -> Iterator[Detections]:
+        for start in range(0, len(images), self.batch_size):
+            yield from self._model.batch(images[start : start + self.batch_size])
 
     def _search_tiles(self, pixels: Tensor, tile: int, overlap: float) -> tuple[Detections, float]:
         from frcnn.inference.tiling import detect_in_tiles
 
         cuts = [-math.inf]
 
-        def detect(part: Tensor) -> Detections:
-            found = self._model(part)
-            if max(part.shape[1:]) <= tile:  # of the whole image, only the few largest boxes are used
-                cuts.append(self._cut_at(found))
-            return found
+        def detect(parts: list[Tensor]) -> Iterator[Detections]:
+            for part, found in zip(parts, self._in_passes(parts), strict=True):
+                if max(part.shape[1:]) <= tile:  # of the whole image, only the few largest boxes are used
+                    cuts.append(self._cut_at(found))
+                yield found
 
         return detect_in_tiles(detect, pixels, tile=tile, overlap=overlap, nms_iou=self.card.nms_iou), max(cuts)
 
@@ -305,9 +319,18 @@ class Detector:
         return found.scores.min().item() if len(found.scores) >= self.card.max_detections else -math.inf
 
 
+def _say_choice(choice: str) -> None:
+    """Not on standard output, which may carry the results of the user's program."""
+    print(f"The detector runs on {choice}.", file=sys.stderr)
+
+
 def _available(device: str | torch.device) -> torch.device:
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        from frcnn.hardware.devices import choose_accelerator
+
+        accelerator, choice = choose_accelerator("auto", 1)
+        _say_choice(choice or accelerator)
+        return torch.device(accelerator)
     try:
         return torch.zeros(1, device=device).device
     except (RuntimeError, AssertionError) as error:  # a CPU-only PyTorch asserts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,7 +36,7 @@ if TYPE_CHECKING:  # scoring a results file does not wait for torch to load
     from frcnn.inference.detector import Detector
 
 FOR_MODELS = (
-    *("tile", "tile_overlap", "size", "proposals", "backbone", "agnostic_nms"),
+    *("tile", "tile_overlap", "size", "proposals", "backbone", "agnostic_nms", "batch_size"),
     *("model.score_floor", "model.nms_iou", "model.test_flip"),
 )
 _HIGHEST_FLOOR = 0.1  # a results file without any lower score was cut at a threshold
@@ -170,19 +171,28 @@ class Evaluator:
 def _load(file: Path, settings: ScoresSplit, backbone: nn.Module | None) -> Detector:
     from frcnn.inference.loading import load_detector
 
-    return load_detector(file, settings, backbone)
+    detector = load_detector(file, settings, backbone)
+    detector.batch_size = settings.batch_size or detector.batch_size
+    return detector
 
 
 def detect_in_catalog(
     detector: Detector, catalog: Catalog, *, tile: int | None = None, tile_overlap: float | None = None
 ) -> Results:
     """Everything down to the score floor, under the catalog's classes."""
+    from frcnn.inference.streaming import read_ahead
+
     places = class_places(detector.classes, catalog.classes)
+    options = detector.check_options(tile=tile, tile_overlap=tile_overlap)
+    count = 1 if options.tile else detector.batch_size  # the tiles of one image fill its passes
+    # Images of one shape are resized alike, and so can share a pass.
+    order = np.argsort(catalog.sizes[:, 0] / catalog.sizes[:, 1], kind="stable").tolist()
+    batches = [order[start : start + count] for start in range(0, len(order), count)]
+    images = ([read_image(catalog.path(index), pixel_range=catalog.pixel_range) for index in each] for each in batches)
     by_image = {}
-    with Bar("Detecting", total=len(catalog)) as bar:
-        for index in range(len(catalog)):
-            pixels = read_image(catalog.path(index), pixel_range=catalog.pixel_range)
-            found = detector.detections(pixels, tile=tile, tile_overlap=tile_overlap)
-            by_image[index] = found._replace(features=found.features[:, :0].clone())
-            bar.advance()
+    with Bar("Detecting", total=len(catalog)) as bar, closing(read_ahead(images, depth=1)) as decoded:
+        for indices, batch in zip(batches, decoded, strict=True):
+            for index, found in zip(indices, detector.batch_detections(batch, options), strict=True):
+                by_image[index] = found._replace(features=found.features[:, :0].clone())
+            bar.advance(len(batch))
     return relabelled(Results.from_detections(by_image), places)

@@ -34,7 +34,8 @@ class OnnxModel:
             self._session = runtime.InferenceSession(content, options, providers=providers)
         except Exception as error:  # the runtime's errors share no base class
             raise UserError(f"{name} is damaged or is not an ONNX model ({error}).\nExport it again.") from None
-        if kind not in ("auto", "cpu") and _CUDA not in self._session.get_providers():
+        self.device = torch.device(f"cuda:{index or 0}" if _CUDA in self._session.get_providers() else "cpu")
+        if kind not in ("auto", "cpu") and self.device.type == "cpu":
             raise UserError(
                 f"this ONNX Runtime cannot run {name} on {device}.\n"
                 "Use the CPU (trainer.accelerator=cpu) or the checkpoint, or install onnxruntime-gpu."

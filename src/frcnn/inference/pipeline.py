@@ -4,8 +4,10 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from frcnn.config.dotted import updated
@@ -17,7 +19,7 @@ from frcnn.errors import UserError
 from frcnn.legacy.model import assemble_legacy, is_legacy, legacy_resize
 from frcnn.model.assembly import assemble
 from frcnn.model.detector import FasterRCNN
-from frcnn.model.structures import Detections
+from frcnn.model.structures import Detections, Size
 from frcnn.runs.checkpoint import Checkpoint, RunState, model_weights
 
 
@@ -74,9 +76,19 @@ class Pipeline(nn.Module):
         found: dict[int, Detections] = {}
         for rows in by_size.values():
             sizes = [(images[row].shape[1], images[row].shape[2]) for row in rows]
-            detections = self.model.detections([resized[row].to(device) for row in rows], sizes)
+            detections = detect_within_memory(self.model, [resized[row].to(device) for row in rows], sizes)
             found.update(zip(rows, detections, strict=True))
         return [Detections(*(field.cpu() for field in found[row])) for row in range(len(images))]
+
+
+def detect_within_memory(model: FasterRCNN, images: list[Tensor], output_sizes: list[Size]) -> list[Detections]:
+    """All together or, if the GPU has no room for that, in halves."""
+    if len(images) == 1:
+        return model.detections(images, output_sizes)
+    with suppress(torch.OutOfMemoryError):  # the error holds the pass's tensors, so it must be gone before the next
+        return model.detections(images, output_sizes)
+    halves = slice(len(images) // 2), slice(len(images) // 2, None)
+    return [found for half in halves for found in detect_within_memory(model, images[half], output_sizes[half])]
 
 
 def with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -33,19 +33,20 @@ class _View(NamedTuple):
 
 
 def detect_in_tiles(
-    detect: Callable[[Tensor], Detections], image: Tensor, *, tile: int, overlap: float, nms_iou: float
+    detect: Callable[[list[Tensor]], Iterable[Detections]], image: Tensor, *, tile: int, overlap: float, nms_iou: float
 ) -> Detections:
     """Run `detect` on squares of `tile` pixels that share at least `overlap` of their side, and on the whole image."""
     height, width = image.shape[1:]
     check_tile_count(height, width, tile, overlap)
-    whole = detect(image)
+    [whole] = detect([image])
     if max(height, width) <= tile:
         return whole
-    rows, columns = _spans(height, tile, overlap), _spans(width, tile, overlap)
+    places = list(itertools.product(_spans(height, tile, overlap), _spans(width, tile, overlap)))
+    tiles = [image[:, row.start : row.end, column.start : column.end] for row, column in places]
     views = []
-    with Bar(f"In an image of {width}×{height}:", total=len(rows) * len(columns), unit="tiles", inner=True) as bar:
-        for row, column in itertools.product(rows, columns):
-            if len((view := _look_at_tile(detect, image, row, column, margin=_EDGE_MARGIN * tile)).cut):
+    with Bar(f"In an image of {width}×{height}:", total=len(tiles), unit="tiles", inner=True) as bar:
+        for (row, column), found in zip(places, detect(tiles), strict=True):
+            if len((view := _view_of_tile(found, image, row, column, margin=_EDGE_MARGIN * tile)).cut):
                 views.append(view)
             bar.advance()
     # The whole image speaks only for objects so large that no tile shows most of them.
@@ -86,10 +87,7 @@ def _spans(length: int, tile: int, overlap: float) -> list[_Span]:
     return list(map(_Span, starts, ends, [0, *ends[:-1]], [*starts[1:], length]))
 
 
-def _look_at_tile(
-    detect: Callable[[Tensor], Detections], image: Tensor, row: _Span, column: _Span, *, margin: float
-) -> _View:
-    found = detect(image[:, row.start : row.end, column.start : column.end])
+def _view_of_tile(found: Detections, image: Tensor, row: _Span, column: _Span, *, margin: float) -> _View:
     frame = torch.tensor([column.start, row.start, column.end, row.end], dtype=torch.float32)
     boxes = found.boxes + frame[:2].repeat(2)
     seams = frame != torch.tensor([0, 0, image.shape[2], image.shape[1]])

@@ -30,8 +30,13 @@ def as_requested(job: Job[TrainSettings]) -> Job[TrainSettings]:
 
 def without_notes(settings: TrainSettings) -> TrainSettings:
     """Without what `as_requested` has noted about the command."""
-    notes = ("choices", "chosen", "started_in", "weights_alias")
+    notes = ("choices", "chosen", "recipe", "started_in", "weights_alias")
     return TrainSettings({key: value for key, value in settings.plain.items() if key not in notes})
+
+
+def chosen_sections(settings: TrainSettings) -> list[str]:
+    """The user's keys, and the sections that the user's groups fill. Choosing a dataset says nothing about training."""
+    return [key.removeprefix("choices.").replace("/", ".") for key in settings.chosen if key != "choices.data"]
 
 
 def identity_keys(job: Job[TrainSettings], keys: Config, *, length: bool = False) -> Config:
@@ -55,6 +60,8 @@ def differences(job: Job[TrainSettings], requested: Config) -> list[Difference]:
     if all(within(key, "choices") for key in differing):
         return []
     ours, theirs = job.settings.chosen, TrainSettings(requested).chosen
+    # A group that this command types would have kept a recipe out of its section.
+    ours = ours + [key for key in requested.get("recipe", ()) if within(key, *chosen_sections(job.settings))]
     # What the run chose may only have happened to become the default. The user's own files may set it to that, unseen.
     if job.from_own_files is None:
         left_out = identity_keys(job, {key: saved.get(key) for key in theirs if key not in ours}, length=True)

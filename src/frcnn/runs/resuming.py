@@ -18,7 +18,10 @@ from frcnn.runs.folder import refuse_if_occupied
 from frcnn.runs.identity import differences, identity_keys, replaced_length
 from frcnn.runs.presets import check_preset
 
-_RESOLVED_FOR_THE_MACHINE = ("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "data.num_workers")
+_RESOLVED_FOR_THE_MACHINE = (
+    *("trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.precision"),
+    "data.num_workers",
+)
 _KEYS_SHOWN = 4
 
 
@@ -104,6 +107,7 @@ def outdated_defaults(job: Job[TrainSettings], requested: Config) -> list[str]:
     """The settings that a run keeps although its command would give others today; a group stands for its keys."""
     saved, today = flatten(requested), flatten(job.settings.plain)
     keys = [key for key in identity_keys(job, saved, length=True) if today.get(key, saved[key]) != saved[key]]
+    keys = [key for key in keys if key not in requested.get("recipe", ())]
     groups = [key for key in keys if within(key, "choices")]
     sections = [key.removeprefix("choices.").replace("/", ".") for key in groups]
     return [
@@ -229,6 +233,8 @@ def _asked_by_auto(job: Job[TrainSettings], requested: Config) -> Config:
     if "choices.experiment" in differing:
         return {key: value for key, value in settings.items() if not within(key, "choices")}
     placement = {key: settings.get(key) for key in (*settings, *CODE_KEYS) if kind_of(key) is Kind.PLACEMENT}
+    if placement["trainer.precision"] == "auto" and "trainer.precision" not in (*job.typed, *requested["chosen"]):
+        del placement["trainer.precision"]  # the default was 32-true once
     return placement | _other_groups(job.settings.plain, differing, requested) | differing
 
 

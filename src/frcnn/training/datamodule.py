@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
@@ -19,7 +20,7 @@ from frcnn.config.composing import compose_job
 from frcnn.config.settings import TrainData
 from frcnn.data.loader import Loader
 from frcnn.data.sampler import Cursor, TrainBatches, limited, validation_batches
-from frcnn.data.samples import CropSamples, EvalSamples, TrainSamples
+from frcnn.data.samples import CropSamples, EvalSamples, Sample, TrainSamples
 from frcnn.data.tiles import training_crops
 from frcnn.data.transforms import Resize, Transform, listed_transforms, transforms_as_setting, transforms_from_setting
 from frcnn.datasets.catalog import Catalog
@@ -172,6 +173,13 @@ class DetectionDataModule(LightningDataModule):
         paths: Any = [catalog.path(index) for index in range(len(catalog))]
         return DataLoader(paths, batch_size=self.settings.batch_size, collate_fn=list)
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """A picture that is searched in tiles stays on the host, which cuts them. The other copies do not block."""
+        if not any(isinstance(sample, Sample) and sample.picture is not None for sample in batch):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        moved = super().transfer_batch_to_device([each._replace(picture=None) for each in batch], device, 0)
+        return [each._replace(picture=sample.picture) for each, sample in zip(moved, batch, strict=True)]
+
     def teardown(self, stage: str) -> None:
         for loader in self.loaders.values():
             loader.close()
@@ -211,13 +219,14 @@ class DetectionDataModule(LightningDataModule):
         return self.loaders[phase]
 
     def _add_loader(self, phase: str, samples: TrainSamples | EvalSamples, batches: Any) -> None:
+        is_on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         self.loaders[phase] = Loader(
             samples,
             batches,
             phase=phase,
             workers=self.workers,
             timeout=self.settings.worker_timeout,
-            pinned=self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+            pinned=is_on_gpu and (phase == "training" or self.inputs.tile is None),
             length=math.ceil(len(samples) / self.settings.batch_size),
             flags=self.flags if phase == "training" else None,
         )

@@ -3,12 +3,22 @@
 import sys
 from dataclasses import replace
 
+import torch
+
 from frcnn import shell, terminal
 from frcnn.config.dotted import Config, lookup, updated
 from frcnn.config.settings import Trainer, TrainSettings
 from frcnn.errors import UserError
 from frcnn.hardware.cluster import Cluster
-from frcnn.hardware.devices import check_own_device, checked_devices, choose_accelerator, devices_of, gpu_count
+from frcnn.hardware.devices import (
+    check_own_device,
+    checked_devices,
+    choose_accelerator,
+    devices_of,
+    gpu_count,
+    has_bfloat16,
+)
+from frcnn.legacy.model import is_legacy
 from frcnn.runs.resuming import Plan
 from frcnn.terminal import plural
 
@@ -24,8 +34,10 @@ def reset_device_settings(plan: Plan, typed: Config, cluster: Cluster | None) ->
     accelerator, _ = choose_accelerator(trainer.accelerator, "auto" if is_several else trainer.devices)
     if accelerator != TrainSettings(plan.saved.config).trainer.accelerator:
         defaults["trainer.devices"] = 1
-        if accelerator == "cpu":
+        if accelerator == "cpu" and trainer.precision != "auto":
             defaults["trainer.precision"] = "32-true"
+    if accelerator == "cuda" and str(trainer.precision).startswith("bf16") and _lacks_bfloat16():
+        defaults["trainer.precision"] = "auto"
     defaults = {
         key: value for key, value in defaults.items() if key not in typed and lookup(plan.settings.plain, key) != value
     }
@@ -34,9 +46,15 @@ def reset_device_settings(plan: Plan, typed: Config, cluster: Cluster | None) ->
     return replace(plan, settings=plan.settings.updated(defaults), requested=updated(plan.requested, defaults))
 
 
+def _lacks_bfloat16() -> bool:
+    return not any(has_bfloat16(torch.device("cuda", index)) for index in range(gpu_count()))
+
+
 def checked_trainer(settings: TrainSettings, typed: Config, cluster: Cluster | None) -> Trainer:
     """The `trainer` section as Lightning gets it."""
     trainer = settings.trainer
+    if trainer.precision == "auto" and is_legacy(settings.model.plain):  # it trains as faster-rcnn.pytorch did
+        trainer = trainer.updated({"precision": "32-true"})
     if cluster is not None:
         trainer = trainer.updated(_as_launched(trainer, typed, cluster))
     elif trainer.num_nodes > 1:
@@ -47,7 +65,6 @@ def checked_trainer(settings: TrainSettings, typed: Config, cluster: Cluster | N
     trainer = checked_devices(trainer)
     if sys.platform == "win32":
         _refuse_ddp(trainer, cluster)
-    _check_batch(settings.data.batch_size, len(devices_of(trainer)) * trainer.num_nodes)
     if cluster is not None or len(devices_of(trainer)) == 1:  # or else this process only launches the ranks
         check_own_device(trainer, 0 if cluster is None else cluster.local_rank)
     return trainer
@@ -102,7 +119,8 @@ def _refuse_ddp(trainer: Trainer, cluster: Cluster | None) -> None:
     )
 
 
-def _check_batch(batch_size: int, ranks: int) -> None:
+def check_batch(settings: TrainSettings) -> None:
+    batch_size, ranks = settings.data.batch_size, len(devices_of(settings.trainer)) * settings.trainer.num_nodes
     if batch_size % ranks:
         raise UserError(
             f"data.batch_size={batch_size} counts the images of all devices together, and {ranks} devices cannot "

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import Config, lookup, within
+from frcnn.config.dotted import Config, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.rules import seconds
@@ -28,8 +28,8 @@ from frcnn.training.derive import with_derived, with_validation_interval
 from frcnn.training.exposure import with_exposure
 from frcnn.training.optim import check_arguments
 from frcnn.training.parts import Parts
-from frcnn.training.placement import checked_trainer, reset_device_settings
-from frcnn.training.recipes import with_recipe
+from frcnn.training.placement import check_batch, checked_trainer, reset_device_settings
+from frcnn.training.recipes import choose_recipe, gets_gpu_recipe
 from frcnn.training.trainer import check_validation, expand_fast_dev_run
 
 # Runs in two threads would share the log and the signals, and a folder's lock does not tell them apart.
@@ -113,14 +113,18 @@ def _prepare(
     _check_settings(plan, typed)
     plan = reset_device_settings(plan, typed, cluster)
     settings = plan.settings.updated({"trainer": checked_trainer(plan.settings, typed, cluster).plain})
+    if plan.saved or not gets_gpu_recipe(settings) or "data.batch_size" in settings.chosen:
+        check_batch(settings)
     parts = parts.completed(settings)
 
     dataset = _open_data(plan)
     if _label(settings) == "demo" and settings.data.root is None:
         terminal.say("No data.root is given, so this trains on a generated demo.")
     terminal.say(dataset.describe())
-    if plan.saved is None:
-        settings = with_recipe(settings, dataset, started=plan.started)
+    if plan.saved is None and (recipe := choose_recipe(settings, dataset, started=plan.started)):
+        # As if it were the defaults: a later command finds and changes the run by the values that it really has.
+        settings = settings.updated(recipe)
+        plan = replace(plan, settings=settings, requested=updated(plan.requested, recipe | {"recipe": list(recipe)}))
     dataset = with_exposure(dataset, plan)
     settings = with_derived(settings, dataset.splits["train"], parts.backbone)
     settings = with_validation_interval(settings, dataset.splits["train"], dataset.splits["val"])
@@ -192,6 +196,8 @@ def _announce(plan: Plan, saved: RunState, file: Path) -> None:
     for key in plan.changes:
         if not within(key, "choices"):
             terminal.say(f"Changed: {resuming.describe_change(key, saved.requested, plan.changes)}")
+    if saved.requested.get("recipe"):
+        terminal.say("It keeps the recipe that was chosen at its start.")
     if (limit := plan.settings.trainer.max_time) is not None and "trainer.max_time" not in plan.changes:
         terminal.say(f"Its {shell.override('trainer.max_time', limit)} counts from now; trainer.max_time=null ends it.")
 

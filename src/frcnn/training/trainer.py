@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from frcnn import terminal
 from frcnn.config.settings import TrainSettings
 from frcnn.data.sampler import limited
-from frcnn.data.tiles import training_crops
+from frcnn.data.tiles import epoch_images
 from frcnn.datasets.dataset import Dataset
 from frcnn.errors import UserError
 from frcnn.hardware.cluster import lightning_environment
@@ -32,6 +32,7 @@ from frcnn.training.callbacks.checkpoint import CheckpointFiles, Saving
 from frcnn.training.callbacks.collectives import FewerCollectives
 from frcnn.training.callbacks.progress import Progress, Throughput
 from frcnn.training.callbacks.stopping import Stopping, StopRequests
+from frcnn.training.callbacks.tf32 import TF32
 from frcnn.training.callbacks.tracking import Tracking
 from frcnn.training.loggers import logger_makers, open_loggers
 from frcnn.training.module import DetectorModule
@@ -97,6 +98,8 @@ def build_callbacks(
 ) -> list[Callback]:
     trainer, throughput = module.settings.trainer, Throughput(module)
     callbacks = [Stopping(module), stops, throughput, Saving(module, folder, stops)]
+    if trainer.accelerator == "cuda":
+        callbacks.insert(0, TF32())
     if len(devices_of(trainer)) * trainer.num_nodes > 1:
         callbacks.append(FewerCollectives(module))
     if trainer.budget is not None and trainer.max_steps is None:
@@ -121,10 +124,8 @@ def build_loggers(
 
 
 def _epoch_batches(settings: TrainSettings, dataset: Dataset) -> int:
-    train, tile = dataset.splits["train"], settings.data.tile
-    return _batches(
-        settings, len(train if tile is None else training_crops(train, tile)), settings.trainer.limit_train_batches
-    )
+    images = epoch_images(dataset.splits["train"], settings.data.tile)
+    return _batches(settings, images, settings.trainer.limit_train_batches)
 
 
 def _batches(settings: TrainSettings, images: int, limit: int | float | None) -> int:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from frcnn import shell, terminal
 from frcnn.data.loader import Batch
-from frcnn.hardware.resources import describe_device, peak_memory
+from frcnn.hardware.resources import describe_device, peak_memory, spare_cores
 from frcnn.reporting.summary import format_figure
 from frcnn.runs.checkpoint import VALIDATION_LOSS
 from frcnn.terminal import plural
@@ -20,7 +20,7 @@ _WINDOW = 100  # batches
 _TRIED_IMAGES = 3
 _CLOSING_SECONDS = 4  # for the report and the last saves
 _SMOOTHED_BATCHES = 20
-_HIGH_WAITING_SHARE = 0.25
+_HIGH_WAITING_SHARE = 0.2
 _BATCHES_BEFORE_HINT = 20
 _SHORT_NAMES = {
     "loss_objectness": "obj",
@@ -169,7 +169,7 @@ class Progress(Callback):
         if self._module.latest is None:
             return
         self._losses.append(self._module.latest.losses)
-        self._hint_at_slow_loading()
+        self._hint_at_slow_loading(trainer)
         is_first = self._throughput.batches == 1
         if is_first or self._bar.is_due:
             batches, left = self._module.data.batches, self._throughput.seconds_left(trainer)
@@ -222,14 +222,20 @@ class Progress(Callback):
             costs.append(f"peak memory {terminal.gib(memory)}")
         self._bar.say("  ".join([self._epoch(), f"step {trainer.global_step}", *figures, f"({', '.join(costs)})"]))
 
-    def _hint_at_slow_loading(self) -> None:
+    def _hint_at_slow_loading(self, trainer: Trainer) -> None:
         is_due = not self._hinted and self._throughput.batches % _BATCHES_BEFORE_HINT == 0
         if is_due and self._throughput.waiting_share > _HIGH_WAITING_SHARE:
             self._hinted = True
+            workers, spare = self._module.data.workers, spare_cores(trainer.num_devices)
+            remedy = (
+                f"To load faster, raise data.num_workers (now {workers}) up to {spare}"
+                if workers < spare
+                else f"Only with more cores would it help to raise data.num_workers (now {workers})"
+            )
             terminal.say(
-                f"hint: {self._throughput.waiting_share:.0%} of the time goes to waiting for data. "
-                f"If cores are free, raise data.num_workers (now {self._module.data.workers}); "
-                "smaller image files or a faster disk also help."
+                f"hint: the {'CPU' if self._module.device.type == 'cpu' else 'GPU'} waits for data "
+                f"{self._throughput.waiting_share:.0%} of the time. {remedy}. "
+                "Smaller image files or a faster disk also help."
             )
 
     def _store_status(self) -> str:
