@@ -147,7 +147,7 @@ def test_a_leak_in_the_users_splits_is_measured(tmp_path, monkeypatch):
     data = x.load(tmp_path)
     assert "60% of the val images (3 of 5) show a scene that is also in train" in data.describe()
     assert len(x.found(data, Kind.SHARED_SCENE)) == 3
-    monkeypatch.setattr(dataset, "_COMPARED", 9)
+    monkeypatch.setattr(dataset, "COMPARED", 9)
     assert str(x.load(tmp_path).leaks["val"]).startswith("At least")
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torchvision.ops import nms
 
 import frcnn
 from frcnn import Detector, UserError
@@ -64,6 +65,15 @@ def test_predict_eval_and_the_api_take_the_onnx_file(frcnn_cli, exported, checkp
         detector(probe_image(9, 9), features=True)
     with pytest.raises(UserError, match="nms_iou is fixed"):
         Detector.load(exported, nms_iou=0.3)
+
+
+@pytest.mark.parametrize("tile", [0, 48])
+def test_an_onnx_file_takes_agnostic_nms(exported, tile):
+    detector, picture = Detector.load(exported, agnostic_nms=True), probe_image(60, 80)
+    every = detector(picture, threshold=0, tile=tile, agnostic_nms=False)
+    kept = nms(every.boxes, every.scores, detector.card.nms_iou)
+    assert len(kept) < len(every)
+    assert torch.equal(detector(picture, threshold=0, tile=tile).scores, every.scores[kept])
 
 
 def test_an_onnx_file_runs_without_the_libraries_of_training(exported):

@@ -25,7 +25,7 @@ Keys:
   ckpt_path    [A,B]: checkpoints, .onnx files, run folders, best or last
   detections   [A,B]: results files. With one of each, the checkpoint is A
   split        val (default), test or train
-  data.*       other data than A's own, named as for training
+  data.*       other data than A's own (B's, if it has further rounds), named as for training
   out          the folder for compare.json and report.html (default: a new one, runs/compare)
   overwrite    true lets these replace files that frcnn did not write
   agnostic_nms, tile, tile_overlap, trainer.accelerator, model.*   as in `frcnn eval`, for both
@@ -35,6 +35,7 @@ Keys:
 def run(job: Job[CompareSettings], backbone: "nn.Module | None" = None) -> dict[str, Any]:
     from frcnn.evaluation.comparison import ComparedModel, compare
     from frcnn.evaluation.metrics import objects_by_image
+    from frcnn.inference.eval_data import has_more_rounds
     from frcnn.inference.evaluator import Evaluator
     from frcnn.reporting import summary
     from frcnn.reporting.report import write_comparison
@@ -43,7 +44,8 @@ def run(job: Job[CompareSettings], backbone: "nn.Module | None" = None) -> dict[
     jobs = _one_job_each(job)
     out = output_folder(job.settings, "compare")
     first, second = (Evaluator.open(each, backbone) for each in jobs)
-    split = (second if second.state and not first.state else first).open_split(out)
+    takes_second = second.state and (not first.state or has_more_rounds(second.state, first.state))
+    split = (second if takes_second else first).open_split(out)
     out.guard.add_inputs([first.file, second.file])
     out.claim(out.path / "compare.json", out.path / "report.html")
     if first.detector:

@@ -21,7 +21,7 @@ Examples:
 Keys:
   ckpt_path    best, last, a checkpoint or an .onnx file; runs_dir and run_dir say where to look
   detections   a COCO results file to score instead; it needs no model and no images
-  split        val (default), test or train
+  split        val, test or train (default: val; test if there is nothing else)
   data.*       other data than the checkpoint's own, as for train; classes are matched by name
   out          the folder for metrics.json, detections.json and report.html (default: a new one, runs/eval)
   overwrite    true lets these replace files that frcnn did not write

@@ -130,9 +130,8 @@ def _as_eval(job: Job[ReviewSettings]) -> Job[ScoresSplit]:
 
 def _evaluate(evaluator: "Evaluator", split: "Split") -> _Scored:
     results = evaluator.results(split)
-    warnings = evaluator.warnings(split, results)
-    if evaluator.count_trained_on(split):
-        warnings.append("a model remembers the wrong labels that it was trained on. Use folds=3 in place of ckpt_path.")
+    advice = "A model remembers the wrong labels that it was trained on. Use folds=3 in place of ckpt_path."
+    warnings = evaluator.warnings(split, results, if_trained_on=advice)
     return _Scored(results, evaluator.metrics(split.catalog, results), evaluator.about(), warnings)
 
 

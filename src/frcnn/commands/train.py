@@ -19,7 +19,7 @@ Train a Faster R-CNN, validating as it goes. `python train.py` is the same comma
 
 Usage: frcnn train [KEY=VALUE ...]
 
-  data.root=DIR            what your labelling tool exported; without it, a generated demo
+  data.root=DIR            what your labelling tool exported, or rounds [a,b]; without it, a generated demo
   data.batch_size=2        images per batch, over all devices together
   model=dinov2_lite        or resnet18_lite for quick inference, resnet50_fpn, resnet101_c4, ...
   optim=muon optim.lr=R    the optimiser (muon, adamw or sgd) and its rate

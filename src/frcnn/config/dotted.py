@@ -44,3 +44,8 @@ def lacks(config: Any, key: str) -> bool:
 def within(key: str, *sections: str) -> bool:
     """Whether a dotted key is one of `sections` or lies below one."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def listed(value: Any) -> list[Any]:
+    """The value of a key that takes one item, a list or null."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -108,7 +108,7 @@ def section(keys: type[Section], kind: Kind | None = None, *, or_null: bool = Fa
 
 
 class Data(Section):
-    root: str | None = key(PATH | NULL)
+    root: Paths = key(PATHS)
     train: Paths = key(PATHS)
     val: Paths = key(PATHS)
     test: Paths = key(PATHS)

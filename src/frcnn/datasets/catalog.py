@@ -5,8 +5,9 @@ Shapes: I images, B boxes.
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ class Catalog:
     class_ids: tuple[int | str, ...]  # the dataset's own id of each class
     is_voc: bool  # read from VOC XML, so the VOC protocol is reported too
     pixel_range: PixelRange | None = None  # for images of more than 8 bits; None is their full range
+    rounds: tuple[str, ...] = ()  # the folders that it was joined from, each with a separator at its end
 
     image_ids: np.ndarray  # (I,) the dataset's own ids: int64, or text
     paths: np.ndarray  # (I,) file paths as bytes
@@ -50,11 +52,7 @@ class Catalog:
 
     def names(self) -> list[str]:
         """Each image's path from the deepest folder that holds them all, with forward slashes."""
-        paths = [path.replace(os.sep, "/") for path in self.files()]
-        first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
-        folders = (end + 1 for end, letter in enumerate(first) if letter == "/" and last.startswith(first[: end + 1]))
-        start = max(folders, default=0)
-        return [path[start:] for path in paths]
+        return _from_shared_folder(self.files())
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Catalog":
         """These images, in this order."""
@@ -78,11 +76,21 @@ class Catalog:
         return np.bincount(self.labels[~self.ignored], minlength=len(self.classes))
 
     def fingerprint(self) -> str:
-        """Changes with the labels and the files' names, but not when the dataset moves."""
-        digest = hashlib.sha256(ascii((self.classes, self.names())).encode())
+        """Changes with the labels and the files' names, but not when the dataset or one of its rounds moves."""
+        by_round = groupby(self.files(), lambda file: [*map(file.startswith, self.rounds)])
+        names = [name for _, files in by_round for name in _from_shared_folder(files)]
+        digest = hashlib.sha256(ascii((self.classes, names)).encode())
         for values in (self.sizes, self.offsets, self.boxes, self.labels, self.ignored):
             digest.update(np.ascontiguousarray(values, dtype="<f8").tobytes())
         return digest.hexdigest()[:16]
+
+
+def _from_shared_folder(files: Iterable[str]) -> list[str]:
+    paths = [path.replace(os.sep, "/") for path in files]
+    first, last = min(paths, default=""), max(paths, default="")  # what these two share, all do
+    folders = (end + 1 for end, letter in enumerate(first) if letter == "/" and last.startswith(first[: end + 1]))
+    start = max(folders, default=0)
+    return [path[start:] for path in paths]
 
 
 def id_array(ids: Sequence[int | str]) -> np.ndarray:

@@ -16,11 +16,13 @@ from frcnn.datasets.vocabulary import caseless
 from frcnn.terminal import plural
 
 RARE = 10  # a class with fewer training objects is rare
+_SAME_EDGE = 1.5  # pixels by which two formats may round one box apart
 
 
 def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: Findings) -> None:
     paths = [path for catalog in splits.values() for path in catalog.files()]
     owners = [split for split, catalog in splits.items() for _ in range(len(catalog))]
+    images = [(catalog, index) for catalog in splits.values() for index in range(len(catalog))]
     copies = {other: (one, "the same as") for one, other in inspector.identical(paths)}
     if inspector.decode:
         distinct = [index for index in range(len(paths)) if index not in copies]
@@ -36,6 +38,25 @@ def check_copies(splits: Mapping[str, Catalog], inspector: Inspector, findings: 
             findings.add(Kind.LEAK, paths[index], f"in {owners[first]} and {owners[index]}")
         else:
             findings.add(Kind.LEAK, paths[index], f"in {owners[index]}; {relation} {paths[first]} in {owners[first]}")
+        if difference := _label_difference(*images[index], *images[first]):
+            findings.add(Kind.CONFLICTING_LABELS, paths[index], f"{difference} {paths[first]}")
+
+
+def _label_difference(one: Catalog, index: int, other: Catalog, other_index: int) -> str | None:
+    """How an image's labels differ from those of its copy, which may have another size."""
+    rows, other_rows = one.rows(index), other.rows(other_index)
+    labels, other_labels = one.labels[rows], other.labels[other_rows]
+    if len(labels) != len(other_labels):
+        return f"{plural(len(labels), 'box')}, against {len(other_labels):,} in"
+    if sorted(labels) != sorted(other_labels):
+        return "other classes than"
+    sizes = np.array([one.sizes[index], other.sizes[other_index]])
+    scale, other_scale = np.tile((sizes.min(axis=0) / sizes)[:, ::-1], 2)
+    others = other.boxes[other_rows] * other_scale
+    for label, box in zip(labels, one.boxes[rows] * scale, strict=True):
+        if np.abs(others[other_labels == label] - box).max(axis=1).min() > _SAME_EDGE:
+            return "other boxes than"
+    return None
 
 
 def check_borrowed_images(splits: Mapping[str, Catalog], findings: Findings) -> None:

@@ -1,15 +1,18 @@
 """From the `data` settings to checked catalogs: the one way in which every command opens a dataset."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from frcnn import shell, terminal
+from frcnn.config.dotted import listed
 from frcnn.datasets import checks
 from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.classes import Classes, SourceClasses
@@ -17,22 +20,24 @@ from frcnn.datasets.demo import demo_root
 from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.findings import ERROR, Findings, Group, abridged
 from frcnn.datasets.formats.table import FORMATS
-from frcnn.datasets.holdout import Leak, find_scenes, held_images, held_scenes
+from frcnn.datasets.holdout import COMPARED, Leak, find_scenes, held_images, held_scenes
+from frcnn.datasets.inspection import Inspector
+from frcnn.datasets.layout.plan import MissingSplit, Plan, plan_folder, plan_rounds
 from frcnn.datasets.layout.sources import Source
-from frcnn.datasets.layout.splits import SPLITS, Layout
+from frcnn.datasets.layout.splits import SPLITS
 from frcnn.datasets.reading import Reader
+from frcnn.datasets.rounds import Round, Side, by_split, join_rounds
 from frcnn.errors import UserError
 from frcnn.terminal import plural
-
-_COMPARED = 5000  # images of a split that training decodes to measure a leak; `check` takes all
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     splits: dict[str, Catalog]  # all with the same classes
-    origins: dict[str, list[Path]]  # the files or folders of each split; none if it is held out of train
+    origins: dict[str, list[Path]]  # the files or folders of each split
+    holds_out: bool  # val has images that were held out of train's origins
     format: str
-    root: Path | None
+    roots: tuple[Path, ...]  # one for each round; none if only splits were named
     findings: Findings
     image_keys: dict[str, np.ndarray]  # of each split, a number for each image that stays when the file moves
     leaks: dict[str, Leak]  # of the splits that share scenes with train; `str` gives the line for beside the score
@@ -66,7 +71,7 @@ class Dataset:
         origins = ["from", *map(self.origin, self.splits)]
         return "\n".join(
             [
-                f"Data: {self.format}" + (f" in {self.root}" if self.root else ""),
+                f"Data: {self.format}{self._place(str)}",
                 *(f"{line}  {origin}" for line, origin in zip(lines, origins, strict=True)),
                 f"{plural(len(self.classes), 'class')}: {abridged(list(self.classes), 20)}",
                 *map(self.short, self.findings.notices),
@@ -74,11 +79,17 @@ class Dataset:
         )
 
     def describe_split(self, split: str) -> str:
-        place = f" in {shell.short_path(self.root)}" if self.root else ""
+        place = self._place(shell.short_path)
         return f"{split}, {plural(len(self.splits[split]), 'image')}: {self.format}{place} ({self.origin(split)})"
 
     def origin(self, split: str) -> str:
-        return abridged([self.short(str(path)) for path in self.origins[split]], 3) or "held out of train"
+        held_out = ["held out of train"] if split == "val" and self.holds_out else []
+        return abridged([*held_out, *(self.short(str(path)) for path in self.origins[split])], 3)
+
+    def _place(self, shown: Callable[[Path], str]) -> str:
+        if len(self.roots) > 1:
+            return f" in {len(self.roots)} rounds: {', '.join(map(shell.short_path, self.roots))}"
+        return f" in {shown(self.roots[0])}" if self.roots else ""
 
     def explain(self, group: Group, limit: int) -> str:
         """The findings of one kind, with up to `limit` files."""
@@ -93,12 +104,19 @@ class Dataset:
         return "\n  ".join(line.replace("\n", "\\n") for line in lines)
 
     def short(self, text: str) -> str:
-        """With paths given from the root."""
-        return text.replace(f"{self.root}{os.sep}", "") if self.root and self.root.name else text
+        """With paths given from the root, or from the folder that holds all rounds."""
+        top = self._top
+        return text.replace(f"{top}{os.sep}", "") if top and top.name else text
+
+    @cached_property
+    def _top(self) -> Path | None:
+        with suppress(ValueError):  # there is no root, or they lie on several drives
+            return Path(os.path.commonpath(self.roots))
+        return None
 
     def refusal(self, limit: int = 5) -> UserError:
         errors = self.errors()
-        lines = [f"The data{f' in {self.root}' if self.root else ''} cannot be used as it is."]
+        lines = [f"The data{self._place(str)} cannot be used as it is."]
         lines += [self.explain(group, limit).removeprefix("error: ") for group in errors]
         if all(group.findings[0].kind.concerns_one_image for group in errors):
             lines.append("To go on without these images, add data.skip_bad_images=true. `frcnn check` lists them all.")
@@ -131,73 +149,106 @@ def audit_dataset(data_config: dict[str, Any]) -> Dataset:
 def _load(
     config: dict[str, Any], wanted: Sequence[str] | None, need_images: bool, decode: bool, trains: bool
 ) -> Dataset:
-    findings = Findings(skipping=bool(config.get("skip_bad_images")))
-    if all(config.get(key) is None for key in ("root", *SPLITS)):
-        config = config | {"root": _demo_root(config)}
-    try:
-        layout = Layout(config, findings)
-        plan, derived = _plan(layout, wanted, trains or "train" in (wanted or ()))
-    except UserError as error:
-        raise UserError("\n".join(filter(None, [str(error), config.get("download")]))) from None
-    reader = Reader(layout, config, need_images=need_images, decode=decode)
-    splits = _read(plan, reader)
-    sources = [source for each in plan.values() for source in each]
-    origins = {split: [source.location for source in each] for split, each in plan.items()}
+    findings, inspector = Findings(skipping=bool(config.get("skip_bad_images"))), Inspector(decode=decode)
+    plans = _plans(config, findings, wanted, trains)
+    readers = [Reader(plan.layout, config, inspector=inspector, need_images=need_images) for plan in plans]
+    rounds = _read(plans, readers, skips_test=wanted is not None and "test" not in wanted)
     if need_images:
-        pixel_range = _pixel_range(next(iter(splits.values())), reader)
-        splits = {split: replace(catalog, pixel_range=pixel_range) for split, catalog in splits.items()}
-        seen = {*reader.inspector.headers, *reader.inspector.faults}
-        layout.mention_left_out(sources, seen, is_everything=wanted is None)
-    if derived == "held out":
-        layout.mention_unlabelled_val()
-        splits["train"], splits["val"] = _hold_out(splits["train"], reader)
-        origins["val"] = []
-    elif derived == "subtracted":
-        splits["train"] = splits["train"].select(np.flatnonzero(~np.isin(splits["train"].paths, splits["val"].paths)))
-        findings.notice("Training uses the images of trainval that are not in val.")
-    splits = {split: splits[split] for split in wanted or SPLITS if split in splits}
-    leaks = {}
+        pixel_range = _pixel_range([each[split] for each in rounds for split in list(each)[:1]], readers[0])
+        rounds = [{split: replace(each[split], pixel_range=pixel_range) for split in each} for each in rounds]
+        for plan in plans:
+            sources = [source for each in plan.sources.values() for source in each]
+            plan.layout.mention_left_out(sources, {*inspector.headers, *inspector.faults}, is_everything=wanted is None)
+    sides = _joined_rounds(list(map(_by_side, plans, rounds, readers)), plans, readers[0])
+    found = by_split(sides)
+    splits = {split: found[split] for split in wanted or SPLITS if split in found}
+    holds_out, leaks = Side.HELD_OUT in sides, {}
     if need_images:
-        checks.check_copies(splits, reader.inspector, findings)
+        checks.check_copies(splits, inspector, findings)
         checks.check_borrowed_images(splits, findings)
-        checks.check_pages(splits, reader.inspector, findings)
-        most = None if wanted is None else _COMPARED
-        leaks = checks.check_scenes(splits, reader.inspector, findings, most=most, is_held_out=derived == "held out")
+        checks.check_pages(splits, inspector, findings)
+        most = None if wanted is None else COMPARED
+        leaks = checks.check_scenes(splits, inspector, findings, most=most, is_held_out=holds_out)
     checks.check_classes(splits, findings)
     checks.check_usable(splits, findings)
+    read = [(split, source) for plan in plans for split, sources in plan.sources.items() for source in sources]
     return Dataset(
         splits=splits,
-        origins=origins,
-        format=" and ".join(dict.fromkeys(FORMATS[source.format].title for source in sources)),
-        root=layout.root,
+        origins={split: [source.location for name, source in read if name == split] for split in SPLITS},
+        holds_out=holds_out,
+        format=" and ".join(dict.fromkeys(FORMATS[source.format].title for _, source in read)),
+        roots=tuple(plan.layout.root for plan in plans if plan.layout.root),
         findings=findings,
-        image_keys={split: reader.inspector.keys(catalog.files()) for split, catalog in splits.items()},
+        image_keys={split: inspector.keys(catalog.files()) for split, catalog in splits.items()},
         leaks=leaks,
     )
+
+
+def _plans(config: dict[str, Any], findings: Findings, wanted: Sequence[str] | None, trains: bool) -> list[Plan]:
+    roots = listed(config.get("root"))
+    if not roots and all(config.get(split) is None for split in SPLITS):
+        roots = [_demo_root(config)]
+    try:
+        if len(roots) > 1:
+            return plan_rounds(config, findings, wanted)
+        config = config | {"root": roots[0] if roots else None}
+        return [plan_folder(config, findings, wanted, trains=trains or "train" in (wanted or ()))]
+    except UserError as error:
+        kind = MissingSplit if isinstance(error, MissingSplit) else UserError
+        raise kind("\n".join(filter(None, [str(error), config.get("download")]))) from None
+
+
+def _by_side(plan: Plan, splits: dict[str, Catalog], reader: Reader) -> Round:
+    sides = {Side[split.upper()]: catalog for split, catalog in splits.items()}
+    if plan.derived == "held out":
+        plan.layout.mention_unlabelled_val()
+        sides[Side.TRAIN], sides[Side.HELD_OUT] = _hold_out(splits["train"], reader)
+    elif plan.derived == "subtracted":
+        train, val = splits["train"], splits["val"]
+        sides[Side.TRAIN] = train.select(np.flatnonzero(~np.isin(train.paths, val.paths)))
+        reader.findings.notice("Training uses the images of trainval that are not in val.")
+    return sides
 
 
 def _hold_out(catalog: Catalog, reader: Reader) -> tuple[Catalog, Catalog]:
     if not len(catalog):
         return catalog, catalog
-    fraction, how = reader.config.get("val_fraction", 0.2), reader.config.get("holdout", "scenes")
-    if how == "scenes":
+    fraction, by_scene = _hold_out_settings(reader.config)
+    if by_scene:
         held = held_scenes(catalog, fraction, find_scenes(catalog, reader.inspector))
     else:
         held = held_images(catalog, fraction, reader.inspector)
-    reader.findings.notice(
-        f"Validation is held out of the training images: {held.sum():,} of {len(held):,}, "
-        f"{'as whole scenes' if how == 'scenes' else 'one by one'} (data.val_fraction={fraction}). "
-        "To use other images, name them in data.val."
-    )
     return catalog.select(np.flatnonzero(~held)), catalog.select(np.flatnonzero(held))
 
 
-def _pixel_range(first: Catalog, reader: Reader) -> PixelRange | None:
-    """One for all splits, from the first of them."""
+def _hold_out_settings(config: dict[str, Any]) -> tuple[float, bool]:
+    return config.get("val_fraction", 0.2), config.get("holdout", "scenes") == "scenes"
+
+
+def _joined_rounds(rounds: list[Round], plans: list[Plan], reader: Reader) -> Round:
+    """Says what is held out of them."""
+    sides = rounds[0]
+    if len(rounds) > 1:
+        folders = tuple(f"{plan.layout.root}{os.sep}" for plan in plans)
+        joined = join_rounds(rounds, reader.inspector, reader.findings)
+        sides = {side: replace(catalog, rounds=folders) for side, catalog in joined.items()}
+    if Side.HELD_OUT in sides and sides[Side.TRAIN]:
+        held, (fraction, by_scene) = len(sides[Side.HELD_OUT]), _hold_out_settings(reader.config)
+        reader.findings.notice(
+            f"Validation is held out of the training images: {held:,} of {held + len(sides[Side.TRAIN]):,}, "
+            f"{'as whole scenes' if by_scene else 'one by one'} (data.val_fraction={fraction}). "
+            "To use other images, name them in data.val."
+        )
+    return sides
+
+
+def _pixel_range(firsts: list[Catalog], reader: Reader) -> PixelRange | None:
+    """One for all splits, from the first split of each round."""
     setting = reader.config.get("pixel_range", "auto")
     if not isinstance(setting, str):
         return setting[0], setting[1]
-    measured = reader.inspector.pixel_range(first.files()) if setting == "auto" else None
+    files = (file for catalog in firsts for file in catalog.files())
+    measured = reader.inspector.pixel_range(files) if setting == "auto" else None
     if measured:
         reader.findings.notice(
             f"The images with more than 8 bits use the values from {measured[0]} to {measured[1]}, "
@@ -214,59 +265,68 @@ def _demo_root(config: dict[str, Any]) -> Path:
     return demo_root()
 
 
-def _plan(layout: Layout, wanted: Sequence[str] | None, trains: bool) -> tuple[dict[str, list[Source]], str | None]:
-    """The sources to read for each split, and how val is then derived from train, if it is."""
-    plan, derived = {}, None
-    needed = wanted or ("train", "val")
-    if "train" in needed or "val" in needed:
-        val = layout.sources("val")
-        train = layout.sources("train") if trains or not val else []
-        if not train and val and trains and not layout.given["val"]:
-            layout.findings.notice(f"{val[0].name} is the only split with labels, so it is also trained on.")
-            train, val = val, []
-        joined = not layout.given["train"] and any(source.role == "trainval" for source in train)
-        derived = "held out" if not val else "subtracted" if joined and val[0].role == "val" else None
-        if "train" in needed or not val:
-            plan["train"] = train
-        if val and ("val" in needed or derived):
-            plan["val"] = val
-    if "test" in needed or (wanted is None and layout.sources("test") not in ([], plan.get("val"))):
-        plan["test"] = layout.sources("test")
-    if wanted is None and not plan["train"] and not layout.root:  # checking only what was named
-        return {split: sources for split, sources in plan.items() if sources}, None
-    for split in (split for split, sources in plan.items() if not sources):
-        missing = "val" if split == "train" and "train" not in needed else split
-        raise UserError(
-            f"The data has no {missing} split. {layout.available()}\n"
-            f"Name a split, a label file or a folder in data.{missing}."
-        )
-    return plan, derived if "train" in plan else None
+def _read(plans: list[Plan], readers: list[Reader], *, skips_test: bool) -> list[dict[str, Catalog]]:
+    """Each round's splits, with the classes of all. With `skips_test`, a test split adds no class and no finding."""
+    findings, config = readers[0].findings, readers[0].config
+    parts: list[dict[str, list[Catalog]]] = [{} for _ in plans]
+    declared: dict[str, list[SourceClasses]] = defaultdict(list)
+    skipped: Counter[str] = Counter()
+    for plan, reader, catalogs in zip(plans, readers, parts, strict=True):
+        for split, sources in plan.sources.items():
+            if split == "test" and skips_test:  # read only to keep later rounds from training on its images
+                with suppress(UserError), findings.muted():
+                    catalogs[split] = [reader.catalog(source) for source in sources]
+            else:
+                catalogs[split] = [reader.catalog(source) for source in sources]
+                declared[split] += _classes_of(sources, reader)
+                skipped[split] += sum(reader.bad_images[source] for source in sources)
+    if findings.skipping and skipped.total():
+        counts = ", ".join(f"{count:,} in {split}" for split, count in skipped.items())
+        findings.notice(f"Skipped {plural(skipped.total(), 'bad image')}: {counts}.")
 
-
-def _read(plan: dict[str, list[Source]], reader: Reader) -> dict[str, Catalog]:
-    layout, config = reader.layout, reader.config
-    parts = {split: [reader.catalog(source) for source in sources] for split, sources in plan.items()}
-    if reader.findings.skipping and (total := reader.bad_images.total()):
-        counts = (f"{sum(reader.bad_images[each] for each in sources):,} in {split}" for split, sources in plan.items())
-        reader.findings.notice(f"Skipped {plural(total, 'bad image')}: {', '.join(counts)}.")
-
-    def classes_of(sources: list[Source]) -> list[SourceClasses]:
-        return [SourceClasses.of(reader.first_reading(source)[0]) for source in sources]
-
-    declared = {split: classes_of(sources) for split, sources in plan.items()}
     # Most formats have no ids, so ours come from train and val, and must not depend on which splits are opened.
-    if any(None in source.ids.values() for sources in declared.values() for source in sources):
-        for split in {"train", "val"} - set(plan):
+    if len(plans) == 1 and any(None in source.ids.values() for sources in declared.values() for source in sources):
+        for split in {"train", "val"} - set(declared):
             with suppress(UserError):
-                declared[split] = classes_of(layout.sources(split))
+                declared[split] = _classes_of(plans[0].layout.sources(split), readers[0])
     names = [name for sources in declared.values() for source in sources for name in source.ids]
-    checks.check_encoding(layout.decoder, names, reader.findings)
-    classes = Classes({split: each for split, each in declared.items() if each}, config.get("classes"), reader.findings)
+    for plan in plans:
+        checks.check_encoding(plan.layout.decoder, names, findings)
+    classes = Classes({split: each for split, each in declared.items() if each}, config.get("classes"), findings)
     classes.follow(config.get("class_order") or ())
-    splits = {}
-    for split, catalogs in parts.items():
-        splits[split] = join([classes.apply(catalog, declared[split]) for catalog in catalogs])
-        renumbered = not np.array_equal(splits[split].image_ids, np.concatenate([each.image_ids for each in catalogs]))
-        if renumbered and any(source.format == "coco" for source in plan[split]):
-            reader.findings.notice(f"Image ids repeat in {split}, so its images are numbered from 1 in our outputs.")
-    return splits
+    if len(plans) > 1:  # an image may change its split, so all have the same class ids
+        every = [source for split in SPLITS for source in declared[split]]
+        declared = dict.fromkeys(SPLITS, every)
+    rounds = [
+        {
+            split: _joined(plan, split, [classes.apply(each, declared[split]) for each in catalogs[split]])
+            for split in catalogs
+        }
+        for plan, catalogs in zip(plans, parts, strict=True)
+    ]
+    _mention_added_classes(plans, rounds)
+    return rounds
+
+
+def _classes_of(sources: list[Source], reader: Reader) -> list[SourceClasses]:
+    return [SourceClasses.of(reader.first_reading(source)[0]) for source in sources]
+
+
+def _joined(plan: Plan, split: str, catalogs: list[Catalog]) -> Catalog:
+    joined = join(catalogs)
+    renumbered = not np.array_equal(joined.image_ids, np.concatenate([each.image_ids for each in catalogs]))
+    if renumbered and any(source.format == "coco" for source in plan.sources[split]):
+        plan.layout.findings.notice(f"Image ids repeat in {split}, so its images are numbered from 1 in our outputs.")
+    return joined
+
+
+def _mention_added_classes(plans: list[Plan], rounds: list[dict[str, Catalog]]) -> None:
+    known: set[str] = set()
+    for plan, splits in zip(plans, rounds, strict=True):
+        used = {each.classes[label] for each in splits.values() for label in np.unique(each.labels)}
+        if known and (added := sorted(used - known)):
+            plan.layout.findings.notice(
+                f"{plan.layout.root} is the first round with {abridged(added)}. "
+                "If earlier images show such objects, label them too: unlabelled ones are learnt as background."
+            )
+        known |= used

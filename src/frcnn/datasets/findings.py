@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -75,6 +76,16 @@ class Kind(Enum):
         "Scores on them will be too good. With 'data.train=[train,val]', whole scenes are held out instead.",
     )
     DUPLICATE_IMAGE = WARNING, "Duplicate images", ""
+    CONFLICTING_LABELS = (
+        WARNING,
+        "Conflicting labels: the same image labelled twice, differently",
+        "Both are used. Delete the wrong one, or move the right one to a later round of data.root.",
+    )
+    WITHHELD_IMAGE = (
+        WARNING,
+        "Images that show a scene of an earlier round's val or test",
+        "They are left out, since training on them would make its scores too good.",
+    )
     LEAK = WARNING, "Leak between splits: the same image in both", "Scores on these images will be too good."
     SIMILAR_CLASSES = WARNING, "Class names that differ only by case", ""
     CONFLICTING_NAMES = WARNING, "Files of class names that disagree", ""
@@ -82,6 +93,8 @@ class Kind(Enum):
     ABSENT_CLASS = WARNING, "Classes absent from a split", "They cannot be learnt or scored there."
     POOR_FIT = WARNING, "Objects that do not fit the model's settings", ""
 
+    RELABELLED_IMAGE = NOTE, "Images labelled twice", "The later round wins, and the image stays in its split."
+    EARLIER_SCENE = NOTE, "Images that show a scene of an earlier round", "They join its split."
     NOT_AN_OBJECT = NOTE, "Rows and shapes that are no object", "They are left out."
     UNROTATED_LABELS = NOTE, "Labels drawn without the image's EXIF rotation", "The boxes are turned with the image."
     UNLABELLED_IMAGE = NOTE, "Images that the labels do not mention", "They are not used."
@@ -124,6 +137,15 @@ class Findings:
     def notice(self, text: str) -> None:
         if text not in self.notices:
             self.notices.append(text)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Forgets what is found meanwhile."""
+        items, notices = len(self.items), len(self.notices)
+        try:
+            yield
+        finally:
+            del self.items[items:], self.notices[notices:]
 
     def level(self, kind: Kind) -> str:
         return WARNING if self.skipping and kind.concerns_one_image else kind.level

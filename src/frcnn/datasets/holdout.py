@@ -19,7 +19,8 @@ from frcnn.datasets.layout.tree import stem_of
 from frcnn.datasets.scenes import Scenes, connect
 from frcnn.errors import UserError
 
-_LARGEST_SCENE = 0.35  # of all images; a larger one cannot be held out whole
+LARGEST_SCENE = 0.35  # of all images; a larger one cannot be held out whole
+COMPARED = 5000  # images of a split that training decodes to measure a leak; `check` takes all
 _FEW = 4  # a group of so many is an image with its copies, and is never cut
 _SMALL_LEAK = 0.05  # up to this share, unrelated images may look alike by chance
 
@@ -54,7 +55,7 @@ def held_scenes(catalog: Catalog, fraction: float, scenes: Scenes) -> np.ndarray
 
     Scenes only change sides where the share would otherwise be far from `fraction`.
     """
-    largest = min(max(1.75 * fraction, 0.2), _LARGEST_SCENE)
+    largest = min(max(1.75 * fraction, 0.2), LARGEST_SCENE)
     groups, draws = _draw_scenes(catalog, scenes, largest, min(fraction, largest))
     sizes, target = np.bincount(groups), fraction * len(catalog)
     chance = 2 * math.sqrt((sizes == 1).sum() * fraction * (1 - fraction))  # what single images stray by
@@ -94,7 +95,7 @@ def deal_folds(catalog: Catalog, count: int) -> np.ndarray:
 
 def scene_numbers(catalog: Catalog) -> np.ndarray:
     """(I,) each image's scene, from 0. A scene with much of the catalog counts as several stretches."""
-    return _draw_scenes(catalog, find_scenes(catalog, Inspector(decode=False)), _LARGEST_SCENE, 0.2)[0]
+    return _draw_scenes(catalog, find_scenes(catalog, Inspector(decode=False)), LARGEST_SCENE, 0.2)[0]
 
 
 def measure_leak(split: str, other: Catalog, train: Catalog, inspector: Inspector, most: int | None) -> Leak | None:
@@ -104,7 +105,7 @@ def measure_leak(split: str, other: Catalog, train: Catalog, inspector: Inspecto
     ]
     both = join(samples)
     is_train = np.arange(len(both)) < len(samples[0])
-    shared = find_scenes(both, inspector).shared(is_train, _LARGEST_SCENE * len(both))
+    shared = find_scenes(both, inspector).shared(is_train, LARGEST_SCENE * len(both))
     files = both.select(np.flatnonzero(shared)).files()
     leak = Leak(split, files, len(samples[1]), is_sample=len(both) < len(train) + len(other))
     return leak if leak.share > _SMALL_LEAK else None

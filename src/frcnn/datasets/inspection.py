@@ -114,10 +114,24 @@ class Inspector:
             row[:] = thumbnail if isinstance(thumbnail, np.ndarray) else 0
         return thumbnails.reshape(-1, _THUMBNAIL, _THUMBNAIL, 3)
 
-    def lookalikes(self, paths: Sequence[str], among: int = 4096) -> list[tuple[int, int]]:
+    def same_images(self, paths: Sequence[str]) -> list[tuple[int, int]]:
+        """Pairs of indices whose images are so surely one that either may be dropped."""
+        pairs = self.identical(paths)
+        copies = {other for _, other in pairs}
+        # The thumbnails of deep images may all look black.
+        rest = [
+            index
+            for index, path in enumerate(paths)
+            if index not in copies and path in self.headers and not self.headers[path].is_deep
+        ]
+        alike = self.lookalikes([paths[index] for index in rest], strictly=True)
+        return pairs + [(rest[one], rest[other]) for one, other in alike]
+
+    def lookalikes(self, paths: Sequence[str], among: int = 4096, *, strictly: bool = False) -> list[tuple[int, int]]:
         """Pairs of indices that show one image, saved again or at another size.
 
         Each is compared with at most `among` of about its brightness, which keeps the time linear.
+        `strictly`, images of two sizes must agree everywhere too.
         """
         self._decode([path for path in paths if path in self.headers and path not in self._thumbnails], "Comparing")
         known = np.array([index for index, path in enumerate(paths) if path in self._thumbnails], dtype=int)
@@ -129,7 +143,8 @@ class Inspector:
         for one, options in _close_thumbnails(thumbnails, among):
             index = int(known[one])
             for other in known[options].tolist():
-                if _same_image(self.headers[paths[index]], self.headers[paths[other]], detail(index), detail(other)):
+                difference = np.abs(detail(index).astype(int) - detail(other))
+                if _same_image(self.headers[paths[index]], self.headers[paths[other]], difference, strictly):
                     pairs.append((min(index, other), max(index, other)))
                     break
         return pairs
@@ -248,10 +263,11 @@ def _close_thumbnails(thumbnails: np.ndarray, among: int) -> Iterator[tuple[int,
             yield rows[row], columns[options[np.argsort(squared[row, options], kind="stable")[:_CLOSEST]]]
 
 
-def _same_image(one: Header, other: Header, pixels: np.ndarray, other_pixels: np.ndarray) -> bool:
+def _same_image(one: Header, other: Header, difference: np.ndarray, strictly: bool) -> bool:
     """Frames of a fixed camera have one size and differ in a small spot, so equal sizes must agree everywhere."""
-    difference = np.abs(pixels.astype(int) - other_pixels)
     leeway = max(1, 4 * _DETAIL / min(one.height, one.width))  # in a small image, JPEG noise is not averaged away
     if (one.height, one.width) == (other.height, other.width):
         return difference.max() <= 8 * min(leeway, 4)
+    if strictly and difference.max() > 16 * min(leeway, 4):
+        return False
     return abs(one.height * other.width / (one.width * other.height) - 1) < 0.02 and difference.mean() <= 10

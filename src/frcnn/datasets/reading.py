@@ -26,9 +26,9 @@ _LONGEST_NAME = 1024  # every path is stored at the length of the longest
 
 
 class Reader:
-    def __init__(self, layout: Layout, config: dict[str, Any], *, need_images: bool, decode: bool) -> None:
+    def __init__(self, layout: Layout, config: dict[str, Any], *, inspector: Inspector, need_images: bool) -> None:
         self.layout, self.findings, self.config = layout, layout.findings, config
-        self.need_images, self.inspector = need_images, Inspector(decode=decode)
+        self.need_images, self.inspector = need_images, inspector
         given = {key: config[key] for key in Conventions._fields if config.get(key, "auto") != "auto"}
         self.conventions = Conventions(**given)
         self.bad_images: Counter[Source] = Counter()  # that were left out

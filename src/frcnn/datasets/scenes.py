@@ -78,13 +78,28 @@ class Scenes:
         clips = connect(self._singles(), near.links[near.are_alike])
         sizes = np.bincount(clips)[clips]
         is_shared = np.isin(clips, clips[is_train]) & (sizes <= largest_clip)
-        found = np.concatenate([self._closest(is_train, seed) for seed in range(_ROUNDS if len(sizes) > _LEAF else 1)])
+        found = self._across(is_train)
         # Two clips may share details, such as the lines of a pitch, and still be two scenes.
         are_clips = ((sizes > 1) & (sizes <= largest_clip))[found].all(axis=1)
         found = found[~are_clips | (self._correlations(found) > _SAME_SCENE)]
         links = np.concatenate([found, near.links[near.are_alike & (near.ranks <= _CUT_RANK)]])
         is_shared[links[is_train[links[:, 0]] != is_train[links[:, 1]]]] = True
         return is_shared & ~is_train
+
+    def most_alike(self, among: np.ndarray) -> np.ndarray:
+        """(I,) for each image, the most similar of those that the mask marks, if that shows its scene; else -1."""
+        links = self._across(among)
+        links = links[among[links[:, 1]]]
+        links = links[np.argsort(-self._correlations(links), kind="stable")]
+        images, firsts = np.unique(links[:, 0], return_index=True)
+        found = np.where(among, self._singles(), -1)
+        found[images] = links[firsts, 1]
+        return found
+
+    def _across(self, is_marked: np.ndarray) -> np.ndarray:
+        """(L, 2) links between the marked images and the others that show their scenes."""
+        seeds = range(_ROUNDS if len(is_marked) > _LEAF else 1)
+        return np.concatenate([self._closest(is_marked, seed) for seed in seeds])
 
     def _singles(self) -> np.ndarray:
         return np.arange(len(self.order))

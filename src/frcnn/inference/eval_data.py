@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from frcnn import terminal
-from frcnn.config.dotted import Config, updated, within
+from frcnn.config.dotted import Config, listed, updated, within
 from frcnn.config.job import Job
 from frcnn.config.settings import ExportSettings, ScoresSplit
 from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.dataset import Dataset, audit_dataset, open_dataset
+from frcnn.datasets.holdout import COMPARED, measure_leak
+from frcnn.datasets.inspection import Inspector
+from frcnn.datasets.layout.plan import MissingSplit
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.errors import UserError
 from frcnn.inference.model_card import ModelCard
@@ -56,18 +59,25 @@ def open_split(job: Job[ScoresSplit], state: RunState | None, card: ModelCard | 
     named = [split for split in SPLITS if job.given.get(f"data.{split}") is not None]
     name = "test" if "split" not in job.given and named == ["test"] else job.settings.split
     data = data_settings(job, state, card)
-    as_trained = _is_own(data, state)
-    if state is not None and not as_trained and name == "val":
-        moved = data | {key: state.config["data"][key] for key in _HOW_TO_READ if f"data.{key}" not in job.given}
-        if _holds_own_validation(moved, state):
-            data, as_trained = moved, True
-    dataset = open_data(data, state, (name,), need_images=card is not None, as_trained=as_trained)
-    return Split(name, dataset, data)
+    is_own = _is_own(data, state)
+    if state is not None and not is_own and name == "val" and (moved := _moved_validation(job, data, state)):
+        terminal.say(moved.dataset.describe())
+        return moved
+    options = {"need_images": card is not None, "as_trained": is_own}
+    try:
+        return Split(name, open_data(data, state, (name,), **options), data)
+    except MissingSplit:
+        if "split" not in job.given:
+            with suppress(MissingSplit):  # it may have only a test split
+                return Split("test", open_data(data, state, ("test",), **options), data)
+        raise
 
 
 def open_split_for_folds(name: str, data: Config) -> Split:
     dataset = open_data(data, None, ("train", "val") if name == "train" else (name,))
-    if name == "train" and not dataset.origins["val"]:  # what training holds out are training labels too
+    if (
+        name == "train" and dataset.holds_out and not dataset.origins["val"]
+    ):  # what training holds out are training labels too
         splits = {name: join([dataset.splits["train"], dataset.splits["val"]])}
         image_keys = {name: np.concatenate([dataset.image_keys["train"], dataset.image_keys["val"]])}
         dataset = replace(dataset, splits=splits, image_keys=image_keys)
@@ -80,11 +90,10 @@ def open_data(data: Config, state: RunState | None, splits: Sequence[str], **opt
     try:
         dataset = open_dataset(data, splits=splits, **options)
     except UserError as error:
-        if not _is_own(data, state) or Path(data["root"] or ".").exists():
+        if not _is_own(data, state) or all(Path(root).exists() for root in listed(data["root"])):
             raise
-        raise UserError(
-            f"{error}\nThat is where the model was trained; data.root=FOLDER says where the data is now."
-        ) from None
+        now = "'data.root=[A,B]'" if len(listed(data["root"])) > 1 else "data.root=FOLDER"
+        raise UserError(f"{error}\nThat is where the model was trained; {now} says where the data is now.") from None
     terminal.say(dataset.describe())
     return dataset
 
@@ -106,10 +115,17 @@ def scene_leak(split: Split, state: RunState) -> str | None:
         return state.leak
     if split.name == "test":
         with suppress(UserError):  # the training images may be gone
-            both = open_dataset(split.data, splits=("train", "test"))
-            if "test" in both.leaks and both.splits["train"].fingerprint() == state.data_fingerprint.get("train"):
-                return str(both.leaks["test"])
+            train = open_dataset(split.data, splits=("train",)).splits["train"]
+            if train.fingerprint() == state.data_fingerprint.get("train"):
+                leak = measure_leak("test", split.catalog, train, Inspector(decode=False), COMPARED)
+                return str(leak) if leak else None
     return None
+
+
+def has_more_rounds(state: RunState, than: RunState) -> bool:
+    """Whether it was trained on the other's rounds and on later ones. Then neither has seen its validation images."""
+    more, fewer = (_resolved(_own_settings(each)["root"]) for each in (state, than))
+    return 0 < len(fewer) < len(more) and more[: len(fewer)] == fewer
 
 
 def _own_settings(state: RunState) -> Config:
@@ -125,12 +141,12 @@ def _is_own(data: Config, state: RunState | None) -> bool:
 def _under_given(job: Job[ScoresSplit | ExportSettings], own: Config) -> Config:
     """The checkpoint's `own` data settings under the command line's. Naming another place drops all of its places."""
     given = {key.removeprefix("data."): value for key, value in job.given.items() if within(key, "data")}
-    files = [each for split in SPLITS for each in _listed(given.get(split))]
+    files = [each for split in SPLITS for each in listed(given.get(split))]
     reading = {key: job.settings.data.plain[key] for key in _HOW_TO_READ}
-    if given.get("root") and own["root"] and Path(given["root"]).resolve() == Path(own["root"]).resolve():
+    if given.get("root") and _resolved(given["root"]) == _resolved(own["root"]):
         given["root"] = own["root"]
     elif given.get("root") is not None:  # names of splits and paths below the root move along with it
-        fixed = [key for key in _PLACES if any(Path(each).is_absolute() for each in _listed(own.get(key)))]
+        fixed = [key for key in _PLACES if any(Path(each).is_absolute() for each in listed(own.get(key)))]
         own = own | reading | dict.fromkeys(fixed)
     elif any(Path(each).exists() for each in files):
         own = own | reading | dict.fromkeys(_PLACES)
@@ -139,13 +155,17 @@ def _under_given(job: Job[ScoresSplit | ExportSettings], own: Config) -> Config:
     return updated(own, given)
 
 
-def _holds_own_validation(data: Config, state: RunState) -> bool:
-    """Whether this is the checkpoint's data under another path. If it has only val, most of that was trained on."""
-    if data["root"] is not None and (fingerprint := state.data_fingerprint.get("val")):
-        with suppress(UserError):
-            return open_dataset(data, splits=("val",), as_trained=True).splits["val"].fingerprint() == fingerprint
-    return False
+def _resolved(roots: Any) -> list[Path]:
+    return [Path(root).resolve() for root in listed(roots)]
 
 
-def _listed(value: str | list[str] | None) -> list[str]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+def _moved_validation(job: Job[ScoresSplit], data: Config, state: RunState) -> Split | None:
+    """If this is the checkpoint's data under another path. If it has only val, most of that was trained on."""
+    if data["root"] is None or not (fingerprint := state.data_fingerprint.get("val")):
+        return None
+    data = data | {key: state.config["data"][key] for key in _HOW_TO_READ if f"data.{key}" not in job.given}
+    with suppress(UserError):
+        split = Split("val", open_dataset(data, splits=("val",), as_trained=True), data)
+        if split.catalog.fingerprint() == fingerprint:
+            return split
+    return None

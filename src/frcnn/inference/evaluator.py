@@ -142,12 +142,12 @@ class Evaluator:
         is_chosen = "model.max_detections" in (*self.job.given, *self.state.requested.get("chosen", ()))
         return None if is_chosen else needed_detections(catalog)
 
-    def warnings(self, split: Split, results: Results) -> list[str]:
-        """Why the score is higher or lower than the model deserves."""
+    def warnings(self, split: Split, results: Results, *, if_trained_on: str = "") -> list[str]:
+        """Why the score is higher or lower than the model deserves. `if_trained_on` is advice for that case."""
         warnings = []
-        if seen := self.count_trained_on(split):
+        if seen := self._count_trained_on(split):
             images = f"{seen:,} of these {len(split.catalog):,} images"
-            warnings.append(f"{self.name} was trained on {images}, so its score is too good.")
+            warnings.append(f"{self.name} was trained on {images}, so its score is too good. {if_trained_on}".rstrip())
         if self.state and (leak := scene_leak(split, self.state)):
             warnings.append(leak)
         lowest, highest = results.scores.min(initial=1), results.scores.max(initial=0)
@@ -158,7 +158,7 @@ class Evaluator:
             )
         return warnings
 
-    def count_trained_on(self, split: Split) -> int:
+    def _count_trained_on(self, split: Split) -> int:
         """How many of the images the model was trained on, as far as that is known."""
         if self.state is None:
             return 0

@@ -56,8 +56,9 @@ def write_audit(dataset: Dataset, out: OutputFolder, derived: TrainSettings | No
         out.path / "report.html",
         "check.html",
         write=out.write,
-        title=f"Dataset check: {dataset.root.name}" if dataset.root else "Dataset check",
+        title=f"Dataset check: {', '.join(root.name for root in dataset.roots)}" if dataset.roots else "Dataset check",
         summary=summary,
+        roots=dataset.roots,
         groups=list(dataset.findings.groups()),
         leaks=dataset.leaks.values(),
         short=dataset.short,
@@ -73,16 +74,17 @@ def _refuse_to_write_among_data(dataset: Dataset, out: Path) -> None:
     """There, our copies of the labels would be taken for a second dataset."""
     labels = [path for paths in dataset.origins.values() for path in paths]
     images = [catalog.path(0) for catalog in dataset.splits.values() if len(catalog)]
-    inside = dataset.root is not None and out.is_relative_to(dataset.root.resolve())
+    inside = any(out.is_relative_to(root.resolve()) for root in dataset.roots)
     if inside and any(path.resolve().is_relative_to(out) for path in labels + images):
         raise UserError(f"out={out} holds the dataset's own files, which stay as they are.\nName another folder.")
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:
+    roots = list(map(str, dataset.roots))
     return {
         "ok": not dataset.errors(),
         "format": dataset.format,
-        "root": dataset.root and str(dataset.root),
+        "root": roots[0] if len(roots) == 1 else roots or None,
         "classes": list(dataset.classes),
         "splits": {
             split: {

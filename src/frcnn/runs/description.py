@@ -8,7 +8,7 @@ from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.settings import FindsRun
 from frcnn.runs.checkpoint import RunState, outline_state
 from frcnn.runs.finding import as_typed, find_checkpoint
-from frcnn.runs.listing import UNTRAINED_AP50, SavedRun, data_place, saved_runs
+from frcnn.runs.listing import UNTRAINED_AP50, SavedRun, data_places, saved_runs
 
 _CLASSES_NAMED = 6
 _CLEAR_GAIN, _CLEAR_SHARE = 0.03, 0.1  # of AP: a smaller lead is what another seed gives
@@ -62,9 +62,9 @@ def _origin(state: RunState) -> str:
     model = lookup(state.config, "model.name")
     if not state.data_fingerprint:
         return f"{model}, not trained by frcnn"
-    place = data_place(state.config)
+    places = ", ".join(map(shell.short_path, data_places(state.config)))
     steps = terminal.plural(state.step, "step")
-    return f"{model}, trained for {steps} on {shell.short_path(place) if place else 'the demo'}"
+    return f"{model}, trained for {steps} on {places or 'the demo'}"
 
 
 def _classes(classes: list[str]) -> str:

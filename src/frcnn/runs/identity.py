@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from frcnn.config.dotted import Config, lookup, updated, within
+from frcnn.config.dotted import Config, listed, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, PATH_KEYS, flatten, is_identity
 from frcnn.config.settings import TrainSettings
@@ -105,11 +105,11 @@ def _absolute(key: str, value: Any, flat: Config) -> Any:
         return value
     if key in DATA_PATH_KEYS and key != "data.root" and not Path(value).is_absolute():
         # It may be a split's name or lie under the root, and then it moves with the root.
-        root = flat.get("data.root")
-        is_name = root is not None and len(Path(value).parts) == 1 and not Path(value).is_file()
+        roots = listed(flat.get("data.root"))
+        is_name = bool(roots) and len(Path(value).parts) == 1 and not Path(value).is_file()
         if (
             not Path(value).exists()
-            or (root is not None and Path(root, value).exists())
+            or any(Path(root, value).exists() for root in roots)
             or (is_name and key != "data.images")
         ):
             return value

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import Config, lookup, within
+from frcnn.config.dotted import Config, listed, lookup, within
 from frcnn.config.keys import DATA_PATH_KEYS, flatten, kind_of
 from frcnn.config.settings import Kind
 from frcnn.files import json_object, newest
@@ -108,12 +108,19 @@ def saved_runs(runs_dir: Path) -> list[SavedRun]:
     return [SavedRun(folder) for folder in sorted(folders)]
 
 
-def data_place(config: Config) -> Path | None:
-    """None for the demo."""
-    for key in ("root", "train", "val"):
-        if place := lookup(config, f"data.{key}"):
-            return Path(place[0] if isinstance(place, list) else place)
-    return None
+def data_places(config: Config) -> list[Path]:
+    """The folder of each round, or else a label file; none for the demo."""
+    roots, train, val = (listed(lookup(config, f"data.{key}")) for key in ("root", "train", "val"))
+    return list(map(Path, roots or train[:1] or val[:1]))
+
+
+def _data_name(requested: Config) -> str:
+    if not (places := data_places(requested)):
+        return "demo" if requested else ""
+    names = [place.name for place in places]
+    if len(set(names)) < len(names):  # as in round1/yolo and round2/yolo
+        names = [place.parent.name for place in places]
+    return "+".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
 
 
 def ranked_rows(runs: Sequence[SavedRun]) -> list[Row]:
@@ -163,8 +170,7 @@ def _by_dataset(runs: Sequence[SavedRun]) -> dict[str, list[SavedRun]]:
     namesakes: dict[str, dict[str | None, list[SavedRun]]] = defaultdict(dict)
     names: dict[str, str] = {}
     for run in sorted(runs, key=lambda run: run.validation is None):
-        place = data_place(run.requested)
-        name = place.name if place else "demo" if run.requested else ""
+        name = _data_name(run.requested)
         if run.validation is not None:
             name = names.setdefault(run.validation, name)
         version = run.validation or next(reversed(namesakes[name]), None)

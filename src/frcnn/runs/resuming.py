@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import Config, lookup, updated, within
+from frcnn.config.dotted import Config, listed, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import CODE_KEYS, DATA_PATH_KEYS, LENGTH_KEYS, flatten, is_identity, kind_of
 from frcnn.config.settings import Kind, TrainSettings
@@ -253,14 +253,15 @@ def _other_groups(config: Config, given: Config, requested: Config) -> Config:
 
 
 def _moved_with_root(requested: Config, changes: Config) -> Config:
-    old, new = lookup(requested, "data.root"), changes.get("data.root")
-    if old is None or new is None:
-        return {}
+    roots = list(zip(listed(lookup(requested, "data.root")), listed(changes.get("data.root")), strict=False))
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
             return [moved(item) for item in value]
-        return str(new / Path(value).relative_to(old)) if value and Path(value).is_relative_to(old) else value
+        for old, new in roots:
+            if value and Path(value).is_relative_to(old):
+                return str(new / Path(value).relative_to(old))
+        return value
 
     paths = {key: lookup(requested, key) for key in DATA_PATH_KEYS}
     return {key: moved(value) for key, value in paths.items() if moved(value) != value}

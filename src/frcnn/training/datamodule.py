@@ -56,7 +56,7 @@ class DetectionDataModule(LightningDataModule):
 
     def __init__(
         self,
-        root: str | os.PathLike[str] | None = None,
+        root: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
         *,
         transforms: Transform | Sequence[Transform] = (),
         settings: TrainData | None = None,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from frcnn import shell, terminal
-from frcnn.config.dotted import Config, lookup, updated, within
+from frcnn.config.dotted import Config, listed, lookup, updated, within
 from frcnn.config.job import Job
 from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, is_identity
 from frcnn.config.rules import seconds
@@ -233,10 +233,15 @@ def _check_settings(plan: Plan, typed: Config) -> None:
 
 
 def _open_data(plan: Plan) -> Dataset:
-    root = plan.settings.data.root
-    if plan.saved is not None and root is not None and "data.root" not in plan.changes and not Path(root).exists():
+    roots = listed(plan.settings.data.root)
+    gone = [root for root in roots if not Path(root).exists()]
+    if plan.saved is not None and gone and "data.root" not in plan.changes:
         run = shell.join(shell.override("run_dir", plan.run_dir)) + " " if plan.is_own else ""
-        raise UserError(f"this run's data is no longer at {root}.\nSay where it is now: add {run}data.root=FOLDER")
+        now = ["FOLDER" if root in gone else Path(root) for root in roots]
+        raise UserError(
+            f"this run's data is no longer at {' and '.join(gone)}.\n"
+            f"Say where it is now: add {run}{shell.argument('data.root', now if len(now) > 1 else now[0])}"
+        )
     dataset = open_dataset(plan.settings.data.plain)
     if plan.saved and plan.resume_from:
         fingerprints = {split: catalog.fingerprint() for split, catalog in dataset.splits.items()}
@@ -258,5 +263,5 @@ def _check_nothing_is_asked(plan: Plan) -> None:
 
 def _label(settings: TrainSettings) -> str:
     if settings.data.root is not None:
-        return Path(settings.data.root).name
+        return Path(listed(settings.data.root)[-1]).name
     return "demo" if not (settings.data.train or settings.data.val or settings.data.test) else ""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from frcnn import shell
+from frcnn.config.dotted import listed
 from frcnn.datasets.findings import Findings, abridged
 from frcnn.datasets.formats.table import EXPORTS, FORMATS, format_of
 from frcnn.datasets.formats.text import Decoder
@@ -43,9 +44,9 @@ class Layout:
         if self.format not in (None, *FORMATS):
             raise UserError(f"data.format={self.format} is not valid: it must be auto or one of {', '.join(FORMATS)}.")
         self.decoder = Decoder(chosen.get("encoding"))
-        self.given = {split: _as_list(config.get(split)) for split in SPLITS}
+        self.given = {split: [*map(str, listed(config.get(split)))] for split in SPLITS}
         self.root = _folder("data.root", config["root"], None) if config.get("root") is not None else None
-        self.image_folders = [_folder("data.images", each, self.root) for each in _as_list(config.get("images"))]
+        self.image_folders = [_folder("data.images", each, self.root) for each in listed(config.get("images"))]
         self._new_site = partial(
             Site,
             findings=findings,
@@ -75,6 +76,17 @@ class Layout:
                 found += self.sources(split)
         return list(dict.fromkeys(found))
 
+    def holds(self, split: str, entry: str) -> bool:
+        """Whether an entry of data.train, data.val or data.test means labels under the root."""
+        assert self.site is not None
+        path = existing_path(entry, self.root)
+        if path is not None and self.site.covers(path):
+            return True
+        try:
+            return all(source.site is self.site for source in self._resolve(split, entry))
+        except UserError:
+            return False
+
     def label_files(self, site: Site) -> list[Source]:
         """Every file that holds many images, whether or not a split uses it."""
         return [each for exports in (True, False) for each in self._sources_in(site, exports=exports) if not each.items]
@@ -94,12 +106,12 @@ class Layout:
     def mention_left_out(self, read: list[Source], seen: set[str], *, is_everything: bool) -> None:
         """Name the images that no split has. `seen` are those of the sources that were `read`."""
         self._mention_sources([each for each in self._nested if not _is_among(each, read)])
-        listed = self._listed if self.site in self._surveys else []
+        surveyed = self._listed if self.site in self._surveys else []
         found = (item for each in self._found.values() for source in each for item in source.items if item.label)
-        known = seen.union(str(item.image) for item in chain(found, *(source.items for source in listed)))
+        known = seen.union(str(item.image) for item in chain(found, *(source.items for source in surveyed)))
         folders = set(folders_of(seen))
         # A label file that was not read, such as the test split's, may name any image but those in a split's folder.
-        is_complete = bool(listed) and all(each.items or _is_among(each, read) for each in listed)
+        is_complete = bool(surveyed) and all(each.items or _is_among(each, read) for each in surveyed)
         if not (is_everything or any(each.items for each in read)):
             folders = {folder for folder in folders if any(map(is_plain_split, folder.parts[-2:]))}
         has_lists = any(each.items and each.location.suffix == ".txt" for each in read)
@@ -186,9 +198,7 @@ class Layout:
         keys = {dataset_key(source) for source in named if source.site is self.site}
         offering = {key: members for key, members in self._datasets.items() if any(self._options(members, split))}
         own = [members for key, members in offering.items() if key in keys]
-        is_elsewhere = any(
-            each.site is not self.site or not each.location.is_relative_to(self.site.root) for each in named
-        )
+        is_elsewhere = not all(self.site.covers(each.location) for each in named)
         around = [
             members
             for members in offering.values()
@@ -207,7 +217,7 @@ class Layout:
         return chosen[0]
 
     def _resolve(self, split: str, text: str) -> list[Source]:
-        path = _existing(text, self.root)
+        path = existing_path(text, self.root)
         if path is not None and path.is_file():
             return self._from_file(split, path)
         outside = path is not None and not (self.root and path.is_relative_to(self.root))
@@ -236,12 +246,10 @@ class Layout:
         site, suffix = self._site_of(file.parent), file.suffix.lower()
         kind = format_of(file)
         if suffix in (".txt", ".list", ".lst") and kind != "lines":
-            found = from_list(file, self._all_in(site))
-            if not found and self.site is not None:  # a list kept apart from the dataset that it is of
-                site = self.site
-                found = from_list(file, self._all_in(site))
+            dataset = self.site or site  # a list may be kept apart from it
+            found = from_list(file, self._all_in(site)) or from_list(file, self._all_in(dataset))
             if not found:
-                raise UserError(f"data.{split}: no name in {file} matches a label file under {site.root}.")
+                raise UserError(f"data.{split}: no name in {file} matches a label file under {dataset.root}.")
             if len(found) > 1:
                 choices = " or ".join(f"data.format={each.format}" for each in found)
                 raise UserError(f"data.{split}: {file} fits labels in {len(found)} formats.\nAdd {choices}.")
@@ -256,12 +264,12 @@ class Layout:
     def _below(self, folder: Path, everything: list[Source]) -> list[Source]:
         site = self._site_of(folder)
         is_usual = site is self.site and everything is self._all_in(site)
-        listed = self._listed if is_usual else apply_lists(site, everything)
-        found = [each for each in listed if each.location.is_relative_to(folder)]
+        splits = self._listed if is_usual else apply_lists(site, everything)
+        found = [each for each in splits if each.location.is_relative_to(folder)]
         if any(each.location.is_file() for each in found):
             return found
         parts = [replace(each, items=tuple(items_in(folder, each))) for each in everything]
-        return [each for each in parts if each.items] or [each for each in listed if each.name == folder.name]
+        return [each for each in parts if each.items] or [each for each in splits if each.name == folder.name]
 
     def _from_folder(self, split: str, folder: Path) -> list[Source]:
         site = self._site_of(folder)
@@ -308,11 +316,7 @@ def _is_among(source: Source, others: Sequence[Source]) -> bool:
     return any((each.location, each.part) == (source.location, source.part) for each in others)
 
 
-def _as_list(value: object) -> list[str]:
-    return [] if value is None else [str(each) for each in value] if isinstance(value, list | tuple) else [str(value)]
-
-
-def _existing(text: str, root: Path | None) -> Path | None:
+def existing_path(text: str, root: Path | None) -> Path | None:
     """Relative to the root, or else to the working directory."""
     options = [absolute(text)] if root is None or text.startswith("~") else [absolute(root / text), absolute(text)]
     return next(filter(os.path.exists, options), None)
@@ -321,9 +325,12 @@ def _existing(text: str, root: Path | None) -> Path | None:
 def _folder(key: str, text: object, root: Path | None) -> Path:
     if not str(text).strip():
         raise UserError(f"{key} is empty.\nName a folder; `.` is the working directory.")
-    path = _existing(str(text), root)
+    path = existing_path(str(text), root)
     if path is None:
-        raise UserError(f"{key}: the folder {absolute(str(text))} does not exist.\nCheck the path.")
+        parts = [part.strip() for part in Path(str(text)).name.split(",")]
+        are_folders = all(part and existing_path(part, root) for part in parts)
+        remedy = f"For several folders, write {shell.argument(key, parts)}" if are_folders else "Check the path."
+        raise UserError(f"{key}: the folder {absolute(str(text))} does not exist.\n{remedy}")
     if not path.is_dir():
         remedy = shell.join(shell.override(key, path.parent))
         packed = path.suffix.lower() in ARCHIVES
