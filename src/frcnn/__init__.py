@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from frcnn.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from frcnn.api import check, compare, evaluate, export, list_runs, review, train
+    from frcnn.api import check, compare, evaluate, export, list_runs, review, select, train
     from frcnn.commands.review import Review
+    from frcnn.commands.select import Selection
     from frcnn.datasets.annotations import Annotations
     from frcnn.inference.detector import Detector
     from frcnn.inference.prediction import Prediction
@@ -24,6 +25,7 @@ __all__ = [
     "Review",
     "Run",
     "RunError",
+    "Selection",
     "UserError",
     "check",
     "compare",
@@ -31,17 +33,19 @@ __all__ = [
     "export",
     "list_runs",
     "review",
+    "select",
     "train",
 ]
 
 _HOMES = {
-    **dict.fromkeys(("train", "evaluate", "check", "export", "list_runs", "compare", "review"), "api"),
+    **dict.fromkeys(("train", "evaluate", "check", "export", "list_runs", "compare", "review", "select"), "api"),
     "Detector": "inference.detector",
     "Prediction": "inference.prediction",
     "Annotations": "datasets.annotations",
     "DetectionDataModule": "training.datamodule",
     "DetectorModule": "training.module",
     "Review": "commands.review",
+    "Selection": "commands.select",
     "Run": "training.summary",
 }
 

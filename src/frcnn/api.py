@@ -19,6 +19,7 @@ from frcnn.commands import eval as evaluating
 from frcnn.commands import export as exporting
 from frcnn.commands import review as reviewing
 from frcnn.commands import runs as listing
+from frcnn.commands import select as selecting
 from frcnn.commands import train as training
 from frcnn.config.composing import compose_job, merged
 from frcnn.data.transforms import Transform
@@ -97,6 +98,12 @@ def review(settings: Settings = None, *, backbone: nn.Module | None = None) -> r
 def check(settings: Settings = None) -> dict[str, Any]:
     """`frcnn check`. Returns the content of check.json; a UserError if training cannot go ahead."""
     return checking.run(compose_job("check", settings))
+
+
+@_python_errors()
+def select(settings: Settings = None, *, backbone: nn.Module | None = None) -> selecting.Selection:
+    """`frcnn select`. `backbone` is that of the checkpoint."""
+    return selecting.run(compose_job("select", settings), backbone)
 
 
 @_python_errors()

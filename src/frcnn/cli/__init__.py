@@ -25,6 +25,7 @@ COMMANDS = {
     "compare": Command("compare", "say whether one model is better than another, or it is noise"),
     "review": Command("review", "rank the labels that are most likely wrong"),
     "check": Command("check", "audit a dataset before training on it"),
+    "select": Command("select", "choose the images to label next, and draft their labels"),
     "predict": Command("predict", "detect objects in images or video"),
     "export": Command("export", "write a model for ONNX Runtime or torchvision"),
     "doctor": Command("doctor", "list versions and devices, and run a step on each"),

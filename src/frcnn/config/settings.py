@@ -478,6 +478,33 @@ class ServeSettings(RunsModel):
     batch_size: int | None = key(COUNT | NULL)
 
 
+class DescribingViT(Section):
+    name: str = key(TEXT)
+    file: str | None = key(PATH | NULL)
+
+
+class SelectModel(Detection):
+    vit: DescribingViT = section(DescribingViT)
+
+
+class SelectSettings(RunsModel):
+    """The keys of a checkpoint's model are for the drafts, and `model.vit` is for choosing."""
+
+    source: Paths = key(PATHS)
+    count: int = key(COUNT)
+    exclude: Paths = key(PATHS)
+    labels: str | None = key(LABEL_FORMAT | NULL)
+    threshold: Threshold = key(THRESHOLD | NULL)
+    every_n_frames: int | None = key(COUNT | NULL)
+    retries: int = key(whole(0))
+    model: SelectModel = section(SelectModel)
+    cache: Cache = section(Cache)
+
+    @property
+    def model_changes(self) -> Config:
+        return {name: value for name, value in super().model_changes.items() if name != "vit"}
+
+
 class ExportSettings(LoadsModel):
     format: str = key(one_of("onnx", "torchvision", "weights"))
     precision: str = key(one_of("fp32", "int8"))
@@ -517,6 +544,7 @@ SETTINGS: dict[str, type[Section]] = {
     "compare": CompareSettings,
     "review": ReviewSettings,
     "check": CheckSettings,
+    "select": SelectSettings,
     "predict": PredictSettings,
     "serve": ServeSettings,
     "export": ExportSettings,

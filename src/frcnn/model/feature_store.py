@@ -38,7 +38,13 @@ class FeatureStore:
         self._allowance = 0  # bytes that may be written before the next survey
 
     def __call__(self, picture: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        path = self._path(picture)
+        precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        key = repr((picture.shape, picture.dtype, precision)).encode() + picture.contiguous().numpy().tobytes()
+        return self.fetch(key, lambda: compute(picture))
+
+    def fetch(self, key: bytes, compute: Callable[[], Tensor]) -> Tensor:
+        """`key` has all that decides the result, but for the network."""
+        path = self._path(key)
         with suppress(Exception):  # a damaged zip file can raise nearly anything
             with zipfile.ZipFile(path) as entry:  # read whole, which verifies its checksum
                 tokens = torch.from_numpy(np.load(io.BytesIO(entry.read("tokens.npy"))))
@@ -46,19 +52,16 @@ class FeatureStore:
                 os.utime(path)
             return tokens
         started = time.perf_counter()
-        tokens = compute(picture)
+        tokens = compute()
         self._keep(path, tokens)
         self.computed += 1
         self.seconds_computing += time.perf_counter() - started
         return tokens
 
-    def _path(self, picture: Tensor) -> Path:
+    def _path(self, key: bytes) -> Path:
         if self._network is None:  # not sooner: a resumed run's weights come late
             self._network = _digest(self._vit)
-        precision = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        content = hashlib.sha256(self._network + repr((picture.shape, picture.dtype, precision)).encode())
-        content.update(picture.contiguous().numpy().data)
-        return self.folder / f"{content.hexdigest()[:32]}.frcnn-features"
+        return self.folder / f"{hashlib.sha256(self._network + key).hexdigest()[:32]}.frcnn-features"
 
     def _keep(self, path: Path, tokens: Tensor) -> None:
         if self.is_full:
@@ -112,5 +115,5 @@ def _digest(vit: ViT) -> bytes:
     arithmetic = str(torch.__version__), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
     digest = hashlib.sha256(repr((vit.name, vit.cell, vit.kept, vit.tuned, arithmetic)).encode())
     for tensor in vit.state_dict().values():
-        digest.update(tensor.contiguous().numpy().data)
+        digest.update(tensor.cpu().contiguous().numpy().data)
     return digest.digest()

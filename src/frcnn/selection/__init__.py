@@ -1,0 +1,1 @@
+"""Choosing which images of a large unlabelled folder to label next."""
