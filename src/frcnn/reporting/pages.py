@@ -30,6 +30,11 @@ def write_page(file: Path, template: str, *, write: Write = write_file, **contex
     write(file, _TEMPLATES.get_template(template).render(context).encode(errors="backslashreplace"))
 
 
+def page_from(source: str, **context: Any) -> str:
+    """As `write_page`, for a template that lies elsewhere."""
+    return _TEMPLATES.from_string(source).render(context)
+
+
 def chart(xlabel: str, ylabel: str) -> Axes:
     """Empty axes in the pages' style. Keep users' names out of them: the browser has fonts that matplotlib lacks."""
     axes = Figure(figsize=(4.8, 3.1), layout="constrained").subplots()
