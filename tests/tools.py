@@ -78,6 +78,7 @@ def label_studio(install_tool, tmp_path_factory):
         "LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED": "true",
         "LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT": str(studio.document_root),
         "LABEL_STUDIO_ML_BLOCK_LOCAL_IP": "false",  # as for anyone whose model runs on the same machine
+        "LABEL_STUDIO_SSRF_PROTECTION_ENABLED": "false",  # likewise: connecting a model adds a webhook to its address
     }
     database, empty = data / "label_studio.sqlite3", programs.parent / "empty.sqlite3"
     with FileLock(f"{programs.parent}.lock"):  # making its tables takes most of a first start

@@ -27,6 +27,7 @@ COMMANDS = {
     "check": Command("check", "audit a dataset before training on it"),
     "select": Command("select", "choose the images to label next, and draft their labels"),
     "predict": Command("predict", "detect objects in images or video"),
+    "serve": Command("serve", "serve a model as a web page, an HTTP API and a Label Studio backend"),
     "export": Command("export", "write a model for ONNX Runtime or torchvision"),
     "doctor": Command("doctor", "list versions and devices, and run a step on each"),
     "import": Command("import_", "convert a checkpoint of faster-rcnn.pytorch"),
