@@ -151,6 +151,41 @@ def test_a_named_split_is_looked_for_in_each_round_and_then_outside(with_splits,
         load(with_splits, second, val="nowhere")
 
 
+def test_a_later_export_of_everything_replaces_the_first(first, tmp_path):
+    relabelled = [scene._replace(objects=BIRD) for scene in FIRST]
+    everything = put_round(tmp_path / "all", relabelled + SECOND)
+    x.put_images(everything, FIRST)
+    dataset = load(first, everything)
+    assert x.contents(*dataset.splits.values()) == x.expected(relabelled + SECOND)
+    for split, earlier in x.load(first).splits.items():
+        assert stems(dataset.splits[split]) >= stems(earlier)
+
+
+def test_a_round_may_have_one_image_or_only_a_test_split(first, with_splits, tmp_path):
+    single, tests = put_round(tmp_path / "single", THIRD[:1]), put_round(tmp_path / "tests/test", SECOND).parent
+    assert stems(load(first, single, tests).splits["train"]) == stems(x.load(first).splits["train"]) | {"r0"}
+    assert stems(load(first, tests, splits=("test",)).splits["test"]) == {scene.stem for scene in SECOND}
+    assert len(load(with_splits, tests, splits=("test",), test=str(with_splits / "test")).splits["test"]) == 3
+
+
+def test_a_clip_that_goes_on_in_a_later_round_stays_on_its_side(tmp_path):
+    def clips(frame):
+        return [scene.named(f"clip{clip}_frame{frame}.jpg") for clip, scene in enumerate(x.scenes(f"f{frame}", 15))]
+
+    roots = [put_round(tmp_path / f"round{frame}", clips(frame)) for frame in (1, 2)]
+    held = {stem.partition("_")[0] for stem in stems(x.load(roots[0]).splits["val"])}
+    assert stems(load(*roots).splits["val"]) == {f"{clip}_frame{frame}" for clip in held for frame in (1, 2)}
+
+
+def test_a_format_chooses_only_in_the_rounds_that_have_it(first, tmp_path):
+    second = tmp_path / "round2"
+    x.put_yolo(second / "drafts/labels", second / "drafts/images", THIRD)
+    x.put_coco(second / "corrected/labels.json", second / "corrected", SECOND)
+    with pytest.raises(UserError, match="in the list, in place of round 2"):
+        load(first, second)
+    assert x.contents(*load(first, second, format="coco").splits.values()) == x.expected(FIRST + SECOND)
+
+
 def test_the_fingerprint_stays_when_one_round_moves(first, second, tmp_path):
     before = load(first, second).splits["train"].fingerprint()
     (tmp_path / "away").mkdir()

@@ -37,6 +37,7 @@ Round = Mapping[Side, Catalog]  # as it would be split alone
 
 def join_rounds(rounds: Sequence[Round], inspector: Inspector, findings: Findings) -> Round:
     """All rounds as one, of which a side may be empty. The catalogs have the same classes."""
+    rounds = [each for each in rounds if each]  # naming a split elsewhere may leave nothing of one
     parts = [(side, catalog) for each in _with_distinct_ids(rounds) for side, catalog in each.items()]
     wholes = [join(list(each.values())) for each in rounds]
     files = [file for whole in wholes for file in whole.files()]
@@ -116,12 +117,14 @@ def _earlier_of_scene(sides: np.ndarray, is_new: np.ndarray, scenes: Scenes) -> 
     # In a scene that lies on both sides, as a fixed camera's does, only the most similar image counts.
     leaders = scenes.most_alike(is_train | is_clean | (is_scored & (sides == Side.HELD_OUT)))
 
-    groups = scenes.groups()
-    members = np.full(len(groups), -1)
-    members[groups[~is_new]] = np.flatnonzero(~is_new)
-    is_mixed = np.isin(groups, groups[~is_new & (sides != sides[members[groups]])])
-    is_small = np.bincount(groups)[groups] <= LARGEST_SCENE * len(groups)
-    leaders = np.where(is_small & ~is_mixed & (members[groups] >= 0), members[groups], leaders)
+    whole, largest = scenes.groups(), np.full(len(sides), LARGEST_SCENE * len(sides))
+    clips = scenes.cut(whole, np.ones(len(sides)), largest)
+    for groups in (clips, whole):  # a chain of clips may lie on both sides, though each clip is on one
+        members = np.full(len(groups), -1)
+        members[groups[~is_new]] = np.flatnonzero(~is_new)
+        is_mixed = np.isin(groups, groups[~is_new & (sides != sides[members[groups]])])
+        is_small = np.bincount(groups)[groups] <= largest
+        leaders = np.where(is_small & ~is_mixed & (members[groups] >= 0), members[groups], leaders)
 
     endangered = scenes.most_alike(is_clean)
     return np.where(endangered >= 0, endangered, leaders)

@@ -53,7 +53,11 @@ def plan_rounds(config: dict[str, Any], findings: Findings, wanted: Sequence[str
     layouts, has_val = _layouts(config, findings), bool(config.get("val"))
     plans: list[Plan] = []
     for layout in layouts:
-        train, val, derived = _train_and_val(layout, trains=True, splits_val=not plans)
+        try:
+            train, val, derived = _train_and_val(layout, trains=True, splits_val=not plans)
+        except UserError as error:
+            advice = f"\nPut such a data.root in the list, in place of round {len(plans) + 1}."
+            raise UserError(f"{error}{advice if 'data.root=' in str(error) else ''}") from None
         sources = {"train": train, "val": val, "test": layout.sources("test")}
         for split in ("val", "test"):
             if config.get(split) and not layout.given[split]:  # the user has named all of that split
@@ -95,7 +99,7 @@ def _train_and_val(
 
 
 def _layouts(config: dict[str, Any], findings: Findings) -> list[Layout]:
-    """A round takes those entries of data.train, data.val, data.test and data.images that it has.
+    """A round takes data.format, and the entries of data.train, data.val, data.test and data.images, if it has them.
 
     A split that lies in no round goes with the first, and a folder of images with all.
     """
@@ -106,6 +110,12 @@ def _layouts(config: dict[str, Any], findings: Findings) -> list[Layout]:
         for root in roots
     ]
     probes = [Layout(each, Findings()) for each in configs]
+    if config.get("format", "auto") != "auto" and any(probe.available() for probe in probes):
+        configs = [
+            each if probe.available() else each | {"format": "auto"}
+            for each, probe in zip(configs, probes, strict=True)
+        ]
+        probes = [Layout(each, Findings()) for each in configs]
     for split in SPLITS:
         for each in configs:
             each[split] = []
