@@ -222,3 +222,8 @@ def test_every_option_of_every_group_passes_the_rules(file):
     assert "oc.env" not in str(job.settings)  # no address of ours passes for a credential
     # Loggers can be a list, so they are settings and no choice.
     assert (list(job.settings.logger) if group == "logger" else [job.choices[group]]) == [file.stem]
+
+
+def test_a_sweep_may_mix_a_folder_with_a_list_of_rounds():
+    line = read_command_line("train", ["-m", "data.root=a,[a,b c],[d[1],e]"])
+    assert line.overrides == ['++data.root="a",["a","b c"],["d[1]","e"]']

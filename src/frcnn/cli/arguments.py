@@ -30,6 +30,7 @@ _VALUE_FLAGS: dict[str, str | None] = dict.fromkeys(("--package", "--config-name
 _VALUE_FLAGS |= {"--cfg": "job", "--info": "all"}  # their defaults
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|\Z)|[^,]+", re.DOTALL)
+_LIST_OR_ITEM = re.compile(rf"\[(?:\[[^\[\]]*\]|[^\[\]])*\](?=,|\Z)|{_ITEM.pattern}", re.DOTALL)
 _WORD = re.compile(rf"{_QUOTED}|[^\s\[\]{{}},:][^\[\]{{}},:]*")
 _PAIR = re.compile(rf"\s*({_QUOTED}|[^,\s][^,]*)\s*:\s*({_QUOTED}|[^,:\s][^,:]*)\s*(?:,(?!\Z)|\}}\Z)", re.DOTALL)
 _INTERPOLATION = re.compile(r"\$\{[^{}]+\}")
@@ -169,12 +170,12 @@ def _unquoted(text: str) -> str:
 
 def _paths(value: str, rule: Rule, sweeping: bool) -> str:
     if not _exists(value):
-        if value.startswith("[") and value.endswith("]") and rule.accepts(["a list"]):
-            if sweeping and "],[" in value:
-                return ",".join(_paths(f"[{part}]", rule, False) for part in value[1:-1].split("],["))
-            return "[" + ",".join(_path(item.strip(), rule) for item in _ITEM.findall(value[1:-1])) + "]"
+        takes_list = rule.accepts(["a list"])
         if sweeping and value:
-            return ",".join(_path(item, rule) for item in _ITEM.findall(value))
+            options = (_LIST_OR_ITEM if takes_list else _ITEM).findall(value)
+            return ",".join(_paths(option, rule, False) for option in options)
+        if value.startswith("[") and value.endswith("]") and takes_list:
+            return "[" + ",".join(_path(item.strip(), rule) for item in _ITEM.findall(value[1:-1])) + "]"
     return _path(value, rule)
 
 
