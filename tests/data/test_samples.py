@@ -12,6 +12,7 @@ from frcnn.datasets.demo import demo_root, write_shapes
 from frcnn.datasets.images import read_image
 from frcnn.errors import UserError
 from frcnn.model.backbone import warp
+from frcnn.model.padding import Pieces
 
 AUGMENT = {"flip": 0.5, "vertical_flip": 0.5, "min_sizes": [], "zoom": 1.5, "shift": 0.1, "colour": 0.3}
 SHIFTS = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]
@@ -39,11 +40,11 @@ def test_pixels_boxes_and_pieces_move_together(catalog, more):
     placed = []
     for sample in (samples[0, index] for index in range(len(catalog))):
         assert len(sample.pieces) == (4 if "mosaic" in more else 1)
-        warped = [
-            warp(each.picture.permute(1, 2, 0).float(), each, (96, 128), 1, tuned=False) for each in sample.pieces
-        ]
-        shown, image = sum(warped).sum(2) > 0, sample.image.permute(1, 2, 0)
-        errors = [(sum(warped) - image.roll(shift, (0, 1)))[shown].abs().mean() for shift in SHIFTS]
+        pieces = Pieces.of([sample.pieces])
+        pixels, extents, _ = pieces.pictures
+        (warped,) = warp(pixels.permute(0, 2, 3, 1).float(), extents, pieces, (96, 128), 1, tuned=False)
+        shown, image = warped.sum(2) > 0, sample.image.permute(1, 2, 0)
+        errors = [(warped - image.roll(shift, (0, 1)))[shown].abs().mean() for shift in SHIFTS]
         assert errors[0] < 0.9 * min(errors[1:])  # they fit best where they are, to the pixel
         for box in sample.target.boxes:
             if (box > 0).all() and (box[2:] < torch.tensor([128, 96])).all() and "mosaic" not in more:

@@ -7,6 +7,7 @@ from frcnn.errors import UserError
 from frcnn.model.assembly import assemble
 from frcnn.model.rpn import Proposals
 from frcnn.model.structures import Target
+from tests.operations import watched
 
 SMOKE = "experiment=smoke"
 FEW = ("model.roi.samples=4", "model.rpn.test_proposals=6")
@@ -59,6 +60,12 @@ def test_nan_weights_give_a_nan_loss_and_no_detections(build, batch):
     model.backbone.body.conv1.weight.data.fill_(torch.nan)
     assert sum(model.losses(*batch).values()).isnan()
     assert [len(found.boxes) for found in model.detections(batch[0], sizes(batch[0]))] == [0, 0]
+
+
+def test_nan_boxes_reach_the_edge_head_as_a_nan_loss(build, batch, tiny_vit):
+    model = build(SMOKE, *tiny_vit, "model.strides=[8,16]", "model.anchor_sizes=[[8],[16],[32]]")
+    model.roi_heads.box_predictor.bbox_pred.bias.data.fill_(torch.nan)
+    assert model.losses(*batch)["loss_edges"].isnan()
 
 
 def test_autocast_keeps_boxes_and_losses_in_float32(build, batch):
@@ -156,6 +163,25 @@ def test_each_image_of_a_batch_is_paired_with_its_own_mirror_image(build, batch)
         alone, without = (model.detections([image], sizes([image]))[0] for model in (mirroring, plain))
         torch.testing.assert_close(together.scores, alone.scores)
         assert not torch.equal(alone.scores[:5], without.scores[:5])
+
+
+@pytest.mark.parametrize("has_vit", [False, True])
+def test_a_batch_of_mixed_sizes_gives_each_image_its_own_detections(build, tiny_vit, has_vit):
+    model = build(SMOKE, *tiny_vit * has_vit, "model.test_flip=true").double()
+    images = [torch.randint(256, (3, *size), dtype=torch.uint8) for size in [(64, 90), (96, 64), (40, 70), (64, 96)]]
+    outputs = [(100 + row, 200) for row in range(4)]
+    alone = [model.detections([image], [size])[0] for image, size in zip(images, outputs, strict=True)]
+    assert all(len(found.boxes) for found in alone)
+    torch.testing.assert_close(model.detections(images, outputs), alone, atol=1e-4, rtol=0)
+
+
+def test_the_box_heads_take_all_images_in_one_pass(build, batch):
+    model, products = build(SMOKE, "model.tuned=false"), []
+    for count in (1, 3):
+        with watched() as operations:
+            model.detections(batch[0][:1] * count, [(96, 131)] * count)
+        products.append(sum(name.startswith(("aten.addmm", "aten.convolution")) for name, *_ in operations.shapes))
+    assert products[0] == products[1] > 0
 
 
 @pytest.mark.parametrize("tuned", [True, False])

@@ -2,7 +2,8 @@ import torch
 
 from frcnn.model.boxes import jittered, paired_iou
 from frcnn.model.edge_head import EdgeHead
-from frcnn.model.matching import BACKGROUND, Truth
+from frcnn.model.matching import BACKGROUND
+from frcnn.model.padding import Truth
 from frcnn.model.structures import Features, Target
 
 

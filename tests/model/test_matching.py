@@ -4,7 +4,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.detection._utils import Matcher as StockMatcher
 from torchvision.ops import box_iou
 
-from frcnn.model.matching import BACKGROUND, UNUSED, Matcher, Sampler, Truth
+from frcnn.model.matching import BACKGROUND, UNUSED, Matcher, Sampler
+from frcnn.model.padding import Truth
 from frcnn.model.structures import Target
 
 NONE = torch.zeros(0, 4)

@@ -32,7 +32,7 @@ def test_detections(build, batch, preset, tuned):
     model, stock = model.double(), stock_twin(model, preset, rpn_post_nms_top_n_test=60).double().eval()
     images, _ = batch
     with torch.no_grad():
-        expected = stock([image.double() / 255 for image in images])
+        expected = [stock([image.double() / 255])[0] for image in images]  # in a batch, its padding changes them
     for ours, theirs in zip(model.detections(images, [image.shape[1:] for image in images]), expected, strict=True):
         assert len(ours.boxes) > 5
         torch.testing.assert_close(ours.boxes, theirs["boxes"], atol=1e-3, rtol=0)

@@ -8,6 +8,7 @@ from benchmarks.contenders import train_config
 from frcnn.config.settings import TrainSettings
 from frcnn.errors import UserError
 from frcnn.model.backbone import warp
+from frcnn.model.padding import Images, Pieces
 from frcnn.model.pretrained import load_vit
 from frcnn.model.structures import Piece
 from frcnn.model.vit import ViT
@@ -53,6 +54,16 @@ def test_cells_cover_a_picture_of_any_size(size, cells):
     assert ViT("test_vit", cell=16, tuned=True)(torch.zeros(3, *size)).shape == (*cells, 3 * 64)
 
 
+@pytest.mark.parametrize("sizes", [[(50, 96), (64, 33), (5, 5)], [(64, 96), (64, 96)]], ids=["mixed", "full"])
+@pytest.mark.parametrize("name", ["test_vit", pytest.param("vit_small_patch14_reg4_dinov2", marks=pytest.mark.slow)])
+def test_one_call_gives_each_picture_its_own_tokens(tmp_path, name, sizes):
+    torch.save(trained_like(name).state_dict(), tmp_path / "vit.pth")
+    vit, pictures = loaded(name, tmp_path / "vit.pth", cell=12), [torch.randint(256, (3, *size)) for size in sizes]
+    for picture, tokens in zip(pictures, vit.together(Images.of(pictures, (64, 96))), strict=True):
+        alone = vit(picture)
+        torch.testing.assert_close(tokens[: alone.shape[0], : alone.shape[1]], alone, atol=2e-3, rtol=2e-3)
+
+
 def test_a_file_of_the_transformers_library_reads_like_timms(tmp_path):
     weights = trained_like("test_vit", num_classes=0).state_dict()
     theirs = {
@@ -95,7 +106,9 @@ def test_warping_is_bilinear_sampling(tuned):
     torch.manual_seed(0)
     cells = torch.randn(5, 7, 4, requires_grad=True)
     matrix = torch.tensor([[-0.011, 0.002, 0.9], [0.003, 0.02, -0.15]])
-    ours = warp(cells, Piece(torch.empty(0), matrix, torch.tensor([8.0, 0, 90, 50])), (8, 12), 8, tuned=tuned)
+    pieces = Pieces.of([[Piece(torch.empty(3, 1, 1), matrix, torch.tensor([8.0, 0, 90, 50]))]])
+    padded = F.pad(cells, (0, 0, 0, 2, 0, 1), value=99)[None]
+    (ours,) = warp(padded, torch.tensor([[5, 7]]), pieces, (8, 12), 8, tuned=tuned)
 
     y, x = torch.meshgrid(torch.arange(8) * 8 + 0.5, torch.arange(12) * 8 + 0.5, indexing="ij")
     shares = torch.stack([x, y, torch.ones_like(x)], 2) @ matrix.T

@@ -3,8 +3,39 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from frcnn.training.muon import Muon, orthogonalised
+from frcnn.training.muon import Muon, orthogonalise
+
+
+def orthogonalised(*matrices):
+    copies = [matrix.clone() for matrix in matrices]
+    orthogonalise(copies)
+    return copies
+
+
+@pytest.fixture
+def fast_products():
+    """As a user asks for TF32."""
+    backends = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
+    before = [backend.fp32_precision for backend in backends]
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for backend, precision in zip(backends, before, strict=True):
+        backend.fp32_precision = precision
+
+
+class TF32(TorchDispatchMode):
+    """Rounds the factors of each product to ten binary places."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm"):
+            args = (
+                *args[:-2],
+                *(((each.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for each in args[-2:]),
+            )
+        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("shape", [(8, 40), (40, 8), (16, 16), (1, 9)])
@@ -16,11 +47,35 @@ def test_the_gram_form_gives_the_plain_iteration(shape, rank):
     for _ in range(5):
         gram = x @ x.T
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
-    torch.testing.assert_close(orthogonalised(matrix), x.float(), atol=5e-3, rtol=0)
+    torch.testing.assert_close(orthogonalised(matrix)[0], x.float(), atol=5e-3, rtol=0)
 
 
 def test_a_gradient_of_zeros_moves_nothing():
-    assert not orthogonalised(torch.zeros(4, 6)).any()
+    assert not orthogonalised(torch.zeros(4, 6))[0].any()
+
+
+def test_a_stack_gives_each_matrix_and_filter_its_own_result(request):
+    torch.manual_seed(0)
+    shapes = [(8, 40), (40, 8), (1, 9), (4, 3000), (6, 5, 3, 3), (30, 2, 3, 3), (7, 9, 1, 1)]
+    updates = [torch.zeros(4, 6), *(torch.randn(shape, dtype=torch.float64).float() for shape in shapes)]
+    updates[-2] = updates[-2].contiguous(memory_format=torch.channels_last)
+    expected = orthogonalised(*updates)
+    request.getfixturevalue("fast_products")
+    torch.testing.assert_close(orthogonalised(*updates), expected, atol=5e-3, rtol=0)
+
+
+def test_rounded_products_leave_the_update_its_size(request, monkeypatch):
+    """Like real momentum, the matrix has a few strong directions and many weak ones."""
+    torch.manual_seed(0)
+    matrix = torch.randn(96, 2) @ torch.randn(2, 300) + 0.05 * torch.randn(96, 300)
+    monkeypatch.setattr("frcnn.training.muon.suits_tuned_kernels", lambda _: False)
+    with TF32():
+        (unaware,) = orthogonalised(matrix)
+        request.getfixturevalue("fast_products")
+        (aware,) = orthogonalised(matrix)
+    assert torch.linalg.matrix_norm(unaware, 2) > 2
+    assert torch.linalg.matrix_norm(aware, 2) < 1.25
+    assert torch.get_float32_matmul_precision() == "high"
 
 
 def test_it_steps_as_torchs_muon_and_adamw_do():

@@ -30,20 +30,12 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def gather_numbers(numbers: torch.Tensor | list[int]) -> list[list[Any]]:
-    """Each rank's equally many numbers, in rank order, with one read from the device."""
-    if not _is_distributed():
-        return [numbers if isinstance(numbers, list) else numbers.tolist()]
-    device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else "cpu"
-    own = torch.as_tensor(numbers, device=device)
-    rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(rows, own)
-    return torch.stack(rows).tolist()
-
-
 def highest(*numbers: int) -> list[int]:
     """Of each number, over all ranks."""
-    return [max(column) for column in zip(*gather_numbers(list(numbers)), strict=True)]
+    if not _is_distributed():
+        return list(numbers)
+    device = torch.device("cuda", torch.cuda.current_device()) if dist.get_backend() == "nccl" else "cpu"
+    return _stacked(torch.tensor(numbers, device=device)).amax(0).tolist()
 
 
 class RankFlags:
@@ -53,7 +45,8 @@ class RankFlags:
 
     def __init__(self) -> None:
         self._posted = dict.fromkeys(self.NAMES, 0)
-        self._agreed = dict(self._posted)
+        self._carried = torch.zeros(len(self.NAMES), device="cpu")
+        self._arrival: torch.cuda.Event | None = None
 
     def post(self, **numbers: int) -> None:
         """For the next step to carry."""
@@ -61,16 +54,22 @@ class RankFlags:
 
     def agreed(self, *names: str) -> list[int]:
         """The highest of each, over all ranks, that the latest step has carried. A rank on its own needs no step."""
-        return [(self._agreed if is_one_of_several() else self._posted)[name] for name in names]
-
-    def gather_with(self, losses: torch.Tensor) -> list[list[float]]:
-        """Each rank's losses, in rank order."""
         if not is_one_of_several():
-            return [losses.tolist()]
-        posted = torch.tensor(list(self._posted.values()), dtype=torch.float64, device=losses.device)
-        rows = gather_numbers(torch.cat([posted, losses.double()]))
-        self._agreed = {name: int(max(row[place] for row in rows)) for place, name in enumerate(self.NAMES)}
-        return [row[len(self.NAMES) :] for row in rows]
+            return [self._posted[name] for name in names]
+        if self._arrival is not None:  # a GPU has the step's backward pass and update queued behind this
+            self._arrival.synchronize()
+        carried = dict(zip(self.NAMES, self._carried.tolist(), strict=True))
+        return [int(carried[name]) for name in names]
+
+    def gather_with(self, losses: torch.Tensor) -> torch.Tensor:
+        """(ranks, terms) each rank's losses, without a wait for the device."""
+        if not is_one_of_several():
+            return losses[None]
+        posted = torch.tensor(list(self._posted.values()), dtype=torch.float64, device="cpu")
+        rows = _stacked(torch.cat([posted.to(losses.device, non_blocking=True), losses.double()]))
+        self._carried = rows[:, : len(self.NAMES)].amax(0).to("cpu", non_blocking=rows.is_cuda)
+        self._arrival = torch.cuda.current_stream(rows.device).record_event() if rows.is_cuda else None
+        return rows[:, len(self.NAMES) :].to(losses.dtype)
 
 
 @contextmanager
@@ -102,6 +101,13 @@ def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.
         return torch.div(parts[0], len(parts), out=gradients)
 
     return dist.all_gather(parts, gradients, async_op=True).get_future().then(mean)
+
+
+def _stacked(own: torch.Tensor) -> torch.Tensor:
+    """Each rank's tensor, in rank order."""
+    rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(rows, own)
+    return torch.stack(rows)
 
 
 def _is_distributed() -> bool:

@@ -1,6 +1,6 @@
 """From an image to feature maps: an ImageNet body with a pyramid, or a transformer with a body for detail.
 
-Shapes: N images, C channels, H×W cells of a level, h×w cells of a plain image.
+Shapes: N images, C channels, H×W cells of a level, P plain pictures of h×w cells, Q pieces an image.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from torchvision.ops import FeaturePyramidNetwork
 
 from frcnn.model.bodies import AnyBody
 from frcnn.model.layers import run
-from frcnn.model.structures import Piece, Size
+from frcnn.model.padding import Pieces, inside
+from frcnn.model.structures import Size
 from frcnn.model.vit import ViT
 from frcnn.ops.rows import Bags, mix_rows
 
@@ -54,17 +55,20 @@ class Adapter(nn.Module):
         self.quarters = nn.Conv2d(width, 4 * channels, 1) if splits else None
         self.tuned = tuned
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """(h, w, D) -> (h, w, C), and the finest map that there is: (2h, 2w, C) or the same"""
-        hidden = run(self.reduce, tokens.to(self.whole.weight.dtype)[None].permute(0, 3, 1, 2), tuned=self.tuned)
-        hidden = run(self.mix, hidden, tuned=self.tuned, residual=hidden)
-        whole = run(self.whole, hidden, tuned=self.tuned)[0].permute(1, 2, 0)
+    def forward(self, tokens: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """(P, h, w, D) and each picture's (P, 2) cells -> (P, h, w, C), and the finest map: (P, 2h, 2w, C) or that"""
+        hidden = run(self.reduce, tokens.to(self.whole.weight.dtype).permute(0, 3, 1, 2), tuned=self.tuned)
+        narrow = run(self.mix[0], hidden, tuned=self.tuned)
+        if not torch.jit.is_tracing():  # an exported graph has one picture, and so no padding for the 3×3 filter to see
+            narrow = narrow * inside(cells, *narrow.shape[2:])
+        hidden = run(self.mix[1:], narrow, tuned=self.tuned, residual=hidden)
+        whole = run(self.whole, hidden, tuned=self.tuned).permute(0, 2, 3, 1)
         if self.quarters is None:
             return whole, whole
-        height, width, channels = whole.shape
-        quarters = run(self.quarters, hidden, tuned=self.tuned)[0].permute(1, 2, 0)
-        quarters = quarters.reshape(height, width, 2, 2, channels) + whole[:, :, None, None]
-        return whole, quarters.transpose(1, 2).reshape(2 * height, 2 * width, channels)
+        _, height, width, channels = whole.shape
+        quarters = run(self.quarters, hidden, tuned=self.tuned).permute(0, 2, 3, 1)
+        quarters = quarters.reshape(-1, height, width, 2, 2, channels) + whole[:, :, :, None, None]
+        return whole, quarters.transpose(2, 3).reshape(-1, 2 * height, 2 * width, channels)
 
 
 class ViTBackbone(nn.Module):
@@ -81,22 +85,25 @@ class ViTBackbone(nn.Module):
         self.laterals = nn.ModuleList(nn.Conv2d(count, channels, 1) for count in body.channels)
         self.outputs = nn.ModuleList(nn.Conv2d(channels, channels, 3, padding=1) for _ in strides)
 
-    def forward(self, canvas: Tensor, pieces: Sequence[Sequence[Piece]], *, recurring: bool = True) -> list[Tensor]:
+    def forward(self, canvas: Tensor, pieces: Pieces, *, recurring: bool = True, static: bool = False) -> list[Tensor]:
         """As `Backbone.forward`. Each image of the canvas is made of its pieces."""
-        pictures = {id(piece.picture): piece.picture for image in pieces for piece in image}
-        maps = {key: self.adapter(self.vit(picture, recurring=recurring)) for key, picture in pictures.items()}
+        pictures, cells = pieces.pictures, self.vit.cells(pieces.pictures.extents)
+        if pieces.tokens is not None:
+            tokens = pieces.tokens
+        elif static or (not canvas.is_cpu and self.vit.feature_cache is None):
+            tokens = self.vit.together(pictures)
+        else:  # no slower on a CPU, and a picture's tokens are the same in any batch, so they can be cached
+            tokens = self.vit.one_by_one(pictures, recurring=recurring)
+        whole, finest = self.adapter(tokens, cells)
         details = self.body.levels(canvas, tuned=self.tuned)
         levels, meaning = [], None
         for index, stride in enumerate(self.strides):
             if meaning is not None and stride > TOKEN_STRIDE:
                 meaning = F.avg_pool2d(meaning, 3, 2, 1)
             else:
-                grid, which = (canvas.shape[2] // stride, canvas.shape[3] // stride), int(stride < TOKEN_STRIDE)
-                warped = [
-                    sum(warp(maps[id(piece.picture)][which], piece, grid, stride, tuned=self.tuned) for piece in image)
-                    for image in pieces
-                ]
-                meaning = torch.stack(warped).permute(0, 3, 1, 2)  # type: ignore[arg-type]
+                grid = canvas.shape[2] // stride, canvas.shape[3] // stride
+                maps, extents = (finest, 2 * cells) if stride < TOKEN_STRIDE else (whole, cells)
+                meaning = warp(maps, extents, pieces, grid, stride, tuned=self.tuned).permute(0, 3, 1, 2)
             merged = meaning
             if index < len(details):
                 merged = run(self.laterals[index], details[index], tuned=self.tuned, residual=meaning)
@@ -104,27 +111,33 @@ class ViTBackbone(nn.Module):
         return [*levels, levels[-1][:, :, ::2, ::2]]
 
 
-def warp(cells: Tensor, piece: Piece, grid: Size, stride: int, *, tuned: bool) -> Tensor:
-    """A picture's (h, w, C) cells, sampled bilinearly for a level's (H, W, C). Zero where the piece does not show."""
+def warp(maps: Tensor, extents: Tensor, pieces: Pieces, grid: Size, stride: int, *, tuned: bool) -> Tensor:
+    """The pictures' (P, h, w, C) maps of (P, 2) `extents`, sampled bilinearly for a level's (N, H, W, C).
+
+    Zero where no piece shows.
+    """
     # A convolutional body centres its cell i on pixel i · stride.
-    y, x = (torch.arange(count, device=cells.device) * stride + 0.5 for count in grid)
-    y, x = y[:, None], x[None]
-    u, v = (row[0] * x + row[1] * y + row[2] for row in piece.matrix.unbind(0))
-    left, top, right, bottom = piece.region.unbind(0)
-    shown = (x >= left) & (x < right) & (y >= top) & (y < bottom) & (u >= 0) & (u <= 1) & (v >= 0) & (v <= 1)
-    height, width, channels = cells.shape
-    (ys, y_weights), (xs, x_weights) = _taps(v, height), _taps(u, width)
-    rows = (ys[..., :, None] * width + xs[..., None, :]).flatten(2)
-    weights = (y_weights[..., :, None] * x_weights[..., None, :]).flatten(2) * shown[..., None]
-    table = cells.reshape(-1, channels).to(torch.promote_types(cells.dtype, torch.float32))
+    y, x = (torch.arange(count, device=maps.device) * stride + 0.5 for count in grid)
+    places = torch.stack(torch.meshgrid(y, x, indexing="ij")[::-1])  # (2, H, W), x first as in all that follows
+    by_x, by_y, shift = pieces.matrices[..., None, None].unbind(3)
+    shares = by_x * x + by_y * y[:, None] + shift  # (N, Q, 2, H, W)
+    regions = pieces.regions[..., None, None]
+    shown = ((places >= regions[:, :, :2]) & (places < regions[:, :, 2:]) & (shares >= 0) & (shares <= 1)).all(2)
+    taps, shares = _taps(shares, extents.flip(1)[pieces.sources][..., None, None])
+    (xs, ys), (x_weights, y_weights) = taps.unbind(3), shares.unbind(3)  # (2, N, Q, H, W)
+    _, height, width, channels = maps.shape
+    rows = ((pieces.sources[..., None, None] * height + ys) * width)[:, None] + xs
+    weights = y_weights[:, None] * x_weights * shown
+    rows, weights = (each.permute(2, 4, 5, 3, 0, 1).flatten(3) for each in (rows, weights))  # (N, H, W, 4Q)
+    table = maps.reshape(-1, channels).to(torch.promote_types(maps.dtype, torch.float32))
     if tuned:
-        return mix_rows(table, Bags.even(rows, weights)).view(*grid, channels)
-    return (table[rows] * weights[..., None]).sum(2)
+        return mix_rows(table, Bags.even(rows, weights)).view(-1, *grid, channels)
+    return (table[rows] * weights[..., None]).sum(3)
 
 
-def _taps(share: Tensor, cells: int) -> tuple[Tensor, Tensor]:
-    """For places given as shares of a side: the two cells beside each, and their weights."""
-    position = (share * cells - 0.5).clamp(min=0)
+def _taps(share: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+    """For places given as shares of a side: the two cells beside each, and their weights, along a new first axis."""
+    position = (share * cells.to(share.dtype) - 0.5).clamp(min=0)
     low = position.floor()
-    indices = torch.stack([low, low + 1], -1).long().clamp(max=cells - 1)
-    return indices, torch.stack([1 - (position - low), position - low], -1)
+    fraction = position - low
+    return torch.stack([low, low + 1]).long().minimum(cells - 1), torch.stack([1 - fraction, fraction])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,8 +37,12 @@ class BoxCoder:
         half = 0.5 * (deltas[..., 2:] / self.growth_weight).clamp(max=_MAX_LOG_GROWTH).exp() * reference_size
         return torch.cat([centre - half, centre + half], -1)
 
-    def clip(self, boxes: Tensor, size: Size) -> Tensor:
-        return clip_boxes_to_image(boxes, size)
+    def clip(self, boxes: Tensor, size: tuple[Any, Any]) -> Tensor:
+        """The height and the width are numbers, or tensors that broadcast over the boxes."""
+        height, width = size
+        if not isinstance(height, Tensor):
+            return clip_boxes_to_image(boxes, size)
+        return boxes.clamp(min=0).minimum(torch.stack([width, height, width, height], -1).to(boxes.dtype))
 
     def rescale(self, boxes: Tensor, size: Size, new_size: Size) -> Tensor:
         x1, y1, x2, y2 = boxes.unbind(-1)
@@ -64,10 +69,10 @@ def jittered(boxes: Tensor, spread: float, generator: torch.Generator | None = N
     return boxes + torch.cat([sizes, sizes], -1) * (spread * noise).clamp(-0.4, 0.4)
 
 
-def mirror(boxes: Tensor, width: int) -> Tensor:
+def mirror(boxes: Tensor, width: Tensor) -> Tensor:
     x1, y1, x2, y2 = boxes.unbind(-1)
     return torch.stack([width - x2, y1, width - x1, y2], -1)
 
 
 def has_sides(boxes: Tensor, at_least: float) -> Tensor:
-    return (boxes[..., 2] - boxes[..., 0] >= at_least) & (boxes[..., 3] - boxes[..., 1] >= at_least)
+    return (boxes[..., 2:] - boxes[..., :2] >= at_least).all(-1)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from frcnn.model.boxes import centres_and_sizes, full_precision, jittered, paired_iou
 from frcnn.model.layers import run
-from frcnn.model.matching import Truth
+from frcnn.model.padding import Truth
 from frcnn.model.pooling import Pooler
 from frcnn.model.structures import Features
 

@@ -3,35 +3,18 @@
 Shapes: N images, A candidates (anchors or proposals), G objects (padded), S samples.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from frcnn.model.structures import Target
+from frcnn.model.padding import Truth
 
 BACKGROUND, UNUSED = -1, -2  # a match is one of these, or an object's index
 # Overlaps are computed this many at a time: bounded memory, and on a CPU within the cache.
 _CHUNK = {"cpu": 2**19}
 _GPU_CHUNK = 2**25
-
-
-class Truth(NamedTuple):
-    """A batch's targets, padded with boxes of no area, which match nothing."""
-
-    boxes: Tensor  # (N, G, 4)
-    labels: Tensor  # (N, G)
-    ignore: Tensor  # (N, K, 4)
-
-    @classmethod
-    def of(cls, targets: Sequence[Target]) -> "Truth":
-        boxes, labels, ignore = (pad_sequence(list(field), batch_first=True) for field in zip(*targets, strict=True))
-        if labels.shape[1] == 0:
-            boxes, labels = boxes.new_zeros(len(targets), 1, 4), labels.new_zeros(len(targets), 1)
-        return cls(boxes, labels, ignore)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ class Pooler(nn.Module):
         else:  # equation 1 of the FPN paper: a box of 224 pixels belongs to stride 16
             sides = torchvision.ops.box_area(boxes).sqrt()
             levels = (4 + torch.log2(sides / 224) + 1e-6).floor() - math.log2(self.strides[0])
-            levels = levels.clamp(0, len(self.strides) - 1).long()
+            levels = levels.nan_to_num().clamp(0, len(self.strides) - 1).long()  # a diverged model has no sides
         return boxes, levels
 
     def _stock(self, level: Tensor, rois: Tensor, stride: int) -> Tensor:

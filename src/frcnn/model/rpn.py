@@ -5,6 +5,7 @@ Shapes: N images, C channels, H×W cells, A anchors a cell, M anchors an image, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,9 +16,11 @@ from torchvision.ops import Conv2dNormActivation, batched_nms
 
 from frcnn.model.boxes import BoxCoder, full_precision, has_sides
 from frcnn.model.layers import run
-from frcnn.model.matching import UNUSED, Matcher, Sampler, Truth
+from frcnn.model.matching import UNUSED, Matcher, Sampler
+from frcnn.model.padding import Truth
 from frcnn.model.structures import Features, Size
 from frcnn.ops.conv import conv2d, linear
+from frcnn.ops.nms import MOST_BOXES, nms_mask
 from frcnn.ops.rows import Bags, FeatureTable, mix_rows
 
 
@@ -140,7 +143,7 @@ class RPN(nn.Module):
         return self._propose(outputs, self.anchors(features.levels, features.canvas), features.sizes, self.test_counts)
 
     def proposals_and_losses(
-        self, features: Features, truth: Truth, generator: torch.Generator | None = None
+        self, features: Features, truth: Truth, generator: torch.Generator | None = None, *, static: bool = False
     ) -> tuple[Proposals, dict[str, Tensor]]:
         anchors = self.anchors(features.levels, features.canvas)
         all_anchors = torch.cat(anchors)
@@ -165,7 +168,7 @@ class RPN(nn.Module):
             "loss_objectness": (errors * used).sum() / count,
             "loss_rpn_box_reg": (box_errors.sum(2) * is_object).sum() / count,
         }
-        return self._propose(outputs, anchors, features.sizes, self.train_counts), losses
+        return self._propose(outputs, anchors, features.sizes, self.train_counts, static=static), losses
 
     def _outputs_at(self, table: FeatureTable, images: Tensor, drawn: Tensor) -> tuple[Tensor, Tensor]:
         cells, kinds = drawn.flatten() // self.anchors.per_cell, drawn.flatten() % self.anchors.per_cell
@@ -180,23 +183,44 @@ class RPN(nn.Module):
         self,
         outputs: Sequence[tuple[Tensor, Tensor]],
         anchors: Sequence[Tensor],
-        sizes: Sequence[Size],
+        sizes: Tensor,
         counts: ProposalCounts,
+        *,
+        static: bool = False,
     ) -> Proposals:
-        images = torch.arange(len(sizes), device=anchors[0].device)[:, None]
-        all_boxes, all_logits = [], []
+        images = torch.arange(len(sizes), device=sizes.device)[:, None]
+        candidates = []
         for (logits, deltas), level_anchors in zip(outputs, anchors, strict=True):
             logits, best = _top(logits, counts.before_nms)
-            boxes = self.coder.decode(deltas[images, best], level_anchors[best])
-            boxes = torch.stack([self.coder.clip(boxes[image], size) for image, size in enumerate(sizes)])
-            usable = has_sides(boxes, 1e-3) & (logits.sigmoid() >= self.score_floor)
-            logits = torch.where(usable, logits, -torch.inf).flatten()
-            # One call for all images, since each call makes a GPU wait for the host.
-            kept = batched_nms(boxes.reshape(-1, 4), logits, images.expand_as(best).flatten(), self.nms_iou)
-            all_logits.append(torch.full_like(logits, -torch.inf).scatter(0, kept, logits[kept]).view_as(best))
-            all_boxes.append(boxes)
-        logits, best = _top(torch.cat(all_logits, 1), counts.after_nms)
-        return Proposals(torch.cat(all_boxes, 1)[images, best], logits)
+            candidates.append((logits, deltas[images, best], level_anchors[best]))
+        levels = [slice(*ends) for ends in pairwise([0, *accumulate(logits.shape[1] for logits, _, _ in candidates)])]
+        logits, deltas, references = (torch.cat(parts, 1) for parts in zip(*candidates, strict=True))
+        boxes = self.coder.clip(self.coder.decode(deltas, references), (sizes[:, :1], sizes[:, 1:]))
+        usable = has_sides(boxes, 1e-3) & (logits.sigmoid() >= self.score_floor)
+        logits = torch.where(usable, logits, -torch.inf)
+        if static and counts.before_nms <= MOST_BOXES:
+            kept = nms_mask(_by_level(boxes, levels), _by_level(usable, levels), self.nms_iou).chunk(len(levels))
+            kept = [mask[:, : level.stop - level.start] for mask, level in zip(kept, levels, strict=True)]
+            logits = torch.where(torch.cat(kept, 1), logits, -torch.inf)
+        else:
+            logits = torch.cat([self._after_nms(boxes[:, level], logits[:, level], images) for level in levels], 1)
+        logits, best = _top(logits, counts.after_nms)
+        return Proposals(boxes[images, best], logits)
+
+    def _after_nms(self, boxes: Tensor, logits: Tensor, images: Tensor) -> Tensor:
+        """One level's logits, with -inf for what is suppressed. All images share a call, since a GPU waits at each."""
+        flat = logits.flatten()
+        kept = batched_nms(boxes.reshape(-1, 4), flat, images.expand_as(logits).flatten(), self.nms_iou)
+        return torch.full_like(flat, -torch.inf).scatter(0, kept, flat[kept]).view_as(logits)
+
+
+def _by_level(candidates: Tensor, levels: Sequence[slice]) -> Tensor:
+    """(N, all levels' candidates, ...) -> (levels·N, the most of a level, ...), filled up with zeros"""
+    parts = [candidates[:, level] for level in levels]
+    most, inner = max(part.shape[1] for part in parts), [0, 0] * (candidates.ndim - 2)
+    return torch.cat(
+        [part if part.shape[1] == most else F.pad(part, [*inner, 0, most - part.shape[1]]) for part in parts]
+    )
 
 
 def _top(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -24,13 +24,10 @@ class Piece(NamedTuple):
     region: Tensor  # (4,) the box of the image that this piece may fill
 
     @classmethod
-    def whole(cls, picture: Tensor, *, mirrored: bool = False) -> Self:
-        # Not `torch.tensor`, which would fix the size in an exported graph.
-        one = torch.ones((), device=picture.device)
-        height, width, zero = one * picture.shape[1], one * picture.shape[2], one * 0
-        across = [-1 / width, zero, one] if mirrored else [1 / width, zero, zero]
-        matrix = torch.stack([*across, zero, 1 / height, zero]).reshape(2, 3)
-        return cls(picture, matrix, torch.stack([zero, zero, width, height]))
+    def whole(cls, picture: Tensor) -> Self:
+        _, height, width = picture.shape
+        matrix = picture.new_tensor([[1 / width, 0, 0], [0, 1 / height, 0]], dtype=torch.float32)
+        return cls(picture, matrix, matrix.new_tensor([0, 0, width, height]))
 
 
 class Detections(NamedTuple):
@@ -43,5 +40,5 @@ class Detections(NamedTuple):
 class Features(NamedTuple):
     levels: list[Tensor]  # (N, C, H, W) each, finest first
     table: FeatureTable | None  # the same cells as rows, for the tuned operators
-    sizes: list[Size]  # of each image before padding
+    sizes: Tensor  # (N, 2) each image's height and width before padding
     canvas: Size  # of all images after padding

@@ -38,8 +38,8 @@ def bin_taps(
 ) -> tuple[Tensor, Tensor]:
     """Each bin's rows of the table and their weights: (R, P, P, 2S · 2S), every vertical tap with every horizontal."""
     first, height, width = layout[levels].unbind(1)
-    ys, y_weights = _axis_taps(boxes[:, 1], boxes[:, 3], height, size, sampling_ratio)
-    xs, x_weights = _axis_taps(boxes[:, 0], boxes[:, 2], width, size, sampling_ratio)
+    taps, shares = _axis_taps(boxes[:, :2], boxes[:, 2:], torch.stack([width, height], 1), size, sampling_ratio)
+    (xs, ys), (x_weights, y_weights) = taps.unbind(1), shares.unbind(1)
     line_starts = (first + images.int() * height * width)[:, None, None] + ys * width[:, None, None]
     rows = (line_starts[:, :, None, :, None] + xs[:, None, :, None, :]).flatten(3)
     weights = (y_weights[:, :, None, :, None] * x_weights[:, None, :, None, :]).flatten(3)
@@ -65,20 +65,20 @@ class _PoolChannelsFirst(torch.autograd.Function):
 
 
 def _axis_taps(start: Tensor, end: Tensor, cells: Tensor, bins: int, sampling_ratio: int) -> tuple[Tensor, Tensor]:
-    """Along one axis, the two cells beside each sample and their shares of the bin's mean: (R, P, 2S) each."""
-    bin_size = ((end - start).clamp(min=1) / bins)[:, None, None]
+    """Along x and y, the two cells beside each sample and their shares of the bin's mean: (R, 2, P, 2S) each."""
+    bin_size = ((end - start).clamp(min=1) / bins)[..., None, None]
     if sampling_ratio > 0:
         samples, most = torch.full_like(bin_size, sampling_ratio), sampling_ratio
     else:
         samples = bin_size.ceil()
         most = int(samples.nan_to_num(1).max()) if len(samples) else 1
     sample = torch.arange(most, device=start.device)
-    bin_starts = start[:, None, None] + torch.arange(bins, device=start.device)[:, None] * bin_size
+    bin_starts = start[..., None, None] + torch.arange(bins, device=start.device)[:, None] * bin_size
     position = bin_starts + (sample + 0.5) * bin_size / samples
 
-    last = (cells - 1)[:, None, None]
+    last = (cells - 1)[..., None, None]
     share = ((sample < samples) & (position >= -1) & (position <= last + 1)) / samples
     position = position.nan_to_num().clamp(min=0).minimum(last)  # a diverged model must not index out of the table
     low = position.int()
     fraction = position - low
-    return torch.cat([low, (low + 1).minimum(last)], 2), torch.cat([(1 - fraction) * share, fraction * share], 2)
+    return torch.cat([low, (low + 1).minimum(last)], 3), torch.cat([(1 - fraction) * share, fraction * share], 3)

@@ -90,4 +90,5 @@ class FeatureTable(NamedTuple):
             first += count * height * width
         rows = torch.cat([as_rows(level) for level in levels])
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        return cls(rows, torch.tensor(layout, dtype=torch.int32, device=rows.device))
+        on_host = torch.tensor(layout, dtype=torch.int32, device="cpu")
+        return cls(rows, on_host.to(rows.device, non_blocking=True))  # made there, it would wait for the device

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +17,9 @@ from torch.optim import Optimizer
 from frcnn.config.composing import merged
 from frcnn.config.settings import TrainSettings
 from frcnn.data.loader import Batch
+from frcnn.data.padded import PaddedBatch
 from frcnn.data.sampler import Cursor, TrainBatches
+from frcnn.data.samples import Sample
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.inspection import pack_keys
 from frcnn.errors import UserError
@@ -24,10 +27,11 @@ from frcnn.files import user_cache
 from frcnn.hardware import ranks
 from frcnn.inference.detector import Detector
 from frcnn.inference.model_card import ModelCard
-from frcnn.inference.pipeline import Pipeline, build_resize
+from frcnn.inference.pipeline import Pipeline, build_resize, detect_within_memory
 from frcnn.inference.prediction import Prediction
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.feature_store import FeatureStore
+from frcnn.model.padding import Buckets
 from frcnn.model.pretrained_heads import known_share
 from frcnn.model.structures import Detections, Piece
 from frcnn.runs.checkpoint import Checkpoint, RunState, as_checkpoint, read_checkpoint
@@ -35,27 +39,20 @@ from frcnn.training import resume
 from frcnn.training.datamodule import DetectionDataModule, Inputs
 from frcnn.training.ema import new_average, update_average
 from frcnn.training.loggers import log_settings
+from frcnn.training.losses import Step, UnreadLosses
 from frcnn.training.module_keys import ModuleKeys, pack_model_state, unpack_model_state
 from frcnn.training.optim import (
     RunLength,
     build_optimizer,
     clip_gradient_norm,
+    is_fused,
     learning_rate,
     scale_rates,
     set_rate,
 )
 from frcnn.training.validation import Scores, Validated, score_pass, validations_since_gain
 
-
-class Step(NamedTuple):
-    """The latest training batch, over all ranks."""
-
-    number: int  # of the optimiser step that it belongs to, from 1
-    start: Cursor
-    images: int
-    rank_weights: list[float]
-    rate: float
-    losses: dict[str, float]
+_RECENT_BATCHES = 20
 
 
 class DetectorModule(LightningModule):
@@ -87,27 +84,30 @@ class DetectorModule(LightningModule):
             self._keys = ModuleKeys(merged(settings, keys), backbone)
             self.state = self._keys.new_state()
         self.latest: Step | None = None
+        self.recent_losses: deque[dict[str, float]] = deque(maxlen=_RECENT_BATCHES)  # of those that have been read
         self.scores: Scores | None = None  # of the latest validation or test
         self.store: FeatureStore | None = None
         self.resumed_at: int | None = None  # the step
         self._stage: str | None = None
         self._batches: TrainBatches | None = None  # of the latest fit
         self._generator: torch.Generator | None = None
+        self._unread = UnreadLosses()
         self._averaged_step = 0
         self._peak_rate = 0.0
         self._validated: list[Validated] = []
 
     # What a subclass may replace
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch | PaddedBatch) -> dict[str, Tensor]:
         """The terms whose sum is minimised. Each is logged as train/NAME."""
+        if isinstance(batch := self._padded_if_static(batch), PaddedBatch):
+            return self.model.losses(batch.inputs, generator=self._generator)
         images, targets = [sample.image for sample in batch], [sample.target for sample in batch]
         return self.model.losses(images, targets, [sample.pieces for sample in batch], generator=self._generator)
 
     def configure_optimizers(self) -> Any:
         """The schedule scales each group's rate, unless a subclass returns a scheduler too."""
-        # Not with float16's loss scaling: fused SGD would keep uninitialised momentum from a skipped first step.
-        fused = self.device.type in ("cpu", "cuda") and self.trainer.precision != "16-mixed"
+        fused = self.device.type in ("cpu", "cuda")
         added = [pair for pair in self.named_parameters() if resume.is_added(pair[0])]
         share = known_share(self.settings.model.plain, self.classes)
         return build_optimizer(self.model, self.settings.optim, fused=fused, known_share=share, added=added)
@@ -132,6 +132,14 @@ class DetectorModule(LightningModule):
         with_pieces, card = self._predictor.vit is not None, ModelCard.from_state(self.state)
         resize, with_loss = build_resize(self.settings.model), self.settings.validation.loss
         return Inputs(resize, card.tile, card.pixel_range, with_pieces, self.settings.seed, with_loss)
+
+    @property
+    def buckets(self) -> Buckets | None:
+        """The shapes of the static step; None for the dynamic one."""
+        static, model = self.settings.trainer.static_shapes, self.settings.model
+        if static == "auto":
+            static = (self._trainer.strategy.root_device if self._trainer else self.device).type == "cuda"
+        return Buckets(model.min_size, model.max_size, self.model.preprocess.multiple) if static else None
 
     def detector(self) -> Detector:
         """Detects with this module's weights, or their average, on this module's device."""
@@ -161,6 +169,8 @@ class DetectorModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         self._stage, self.latest, self.resumed_at = stage, None, None
+        self._unread = UnreadLosses()
+        self.recent_losses.clear()
         needs_model = not self.classes and (stage == "fit" or self.settings.weights is not None)
         if self._keys is not None and (needs_model or stage == "fit"):
             self._keys.add_trainer_settings(self.state, self.trainer, self.data.settings)
@@ -224,35 +234,91 @@ class DetectorModule(LightningModule):
         batches = self.data.batches
         resume.align_logging_interval(self.trainer)
         self._seed(self.global_rank, batches.cursor.epoch, batches.cursor.images)
-        rate = self._set_rate()
+        rate = self._set_rate(on_device=self._defers_reading)
         self.latest = Step(
             self.global_step + 1, batches.cursor, batches.next_batch_images, batches.rank_weights(), rate, {}
         )
         batches.advance()
 
-    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        step, losses = self.latest, self.losses(batch)
+    def training_step(self, batch: Batch | PaddedBatch, batch_idx: int = 0) -> Tensor:
+        step, losses = self.latest, self.losses(self._with_tokens(self._padded_if_static(batch)))
         assert step is not None, "a subclass's on_train_batch_start must call super()"
         terms = torch.stack([loss.float().reshape(()) for loss in losses.values()])
-        # The step's one read from the device. It comes before the backward pass is queued, so it waits for little.
-        self._record_losses(step, list(losses), self.data.flags.gather_with(terms.detach()))
-        return terms.sum() * step.rank_weights[self.global_rank]
+        self._unread.add(step, list(losses), self.data.flags.gather_with(terms.detach()))
+        if not self._defers_reading or self._is_shown(step):
+            self.log_losses()  # before the backward pass is queued, so it waits for little
+        # The poison reaches every gradient, which makes float16's loss scaler skip the step too.
+        weight, poison = step.rank_weights[self.global_rank], self._poison
+        return terms.sum() * (weight if poison is None else weight + poison)
 
-    def _record_losses(self, step: Step, names: list[str], by_rank: list[list[float]]) -> None:
-        """Check each rank's terms, and log their mean."""
-        for rank, values in enumerate(by_rank):
-            pairs = zip(names, values, strict=True)
-            if broken := [f"{name} = {value}" for name, value in pairs if not math.isfinite(value)]:
-                raise self.divergence(f"the loss ({', '.join(broken)}) is", rank)
-        for place, name in enumerate(names):
-            weighted = (values[place] * weight for values, weight in zip(by_rank, step.rank_weights, strict=True))
-            step.losses[name] = sum(weighted) / len(by_rank)
-        total = sum(step.losses.values())
-        self.state.losses = (self.state.losses[0] + total, self.state.losses[1] + 1)
-        figures = {f"train/{name}": value for name, value in {"loss": total, **step.losses, "lr": step.rate}.items()}
+    def _padded_if_static(self, batch: Batch | PaddedBatch) -> Batch | PaddedBatch:
+        buckets = self.buckets
+        return batch if buckets is None or isinstance(batch, PaddedBatch) else PaddedBatch.of(batch, buckets)
+
+    def _with_tokens(self, batch: Batch | PaddedBatch) -> Batch | PaddedBatch:
+        """On a CPU a frozen transformer takes one picture at a time, so that its cache changes no bit."""
+        vit = self.model.vit
+        if isinstance(batch, PaddedBatch) and vit is not None and vit.is_frozen and self.device.type == "cpu":
+            return batch.with_tokens(vit.one_by_one)
+        return batch
+
+    @property
+    def _defers_reading(self) -> bool:
+        """Only an optimiser that can skip steps on the device may step before the loss is known to be finite."""
+        return self.buckets is not None and is_fused(self.trainer.optimizers[0])
+
+    @property
+    def _poison(self) -> Tensor | None:
+        return self._unread.poison if self._defers_reading else None
+
+    def _is_shown(self, step: Step) -> bool:
+        """Whether it is logged, or is the first of a fit or the last of an epoch, which get a line of progress."""
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_logged = interval > 0 and step.number % interval == 0
+        return is_logged or not self.recent_losses or not self.data.batches.images_left
+
+    def read_losses(self) -> None:
+        """Bring the unread losses to the host, and raise at the first that is not finite. All ranks do so together."""
+        for step, by_rank in self._unread.read():
+            for rank, terms in enumerate(by_rank):
+                if broken := [f"{name} = {value}" for name, value in terms.items() if not math.isfinite(value)]:
+                    raise self._divergence_at(step, f"the loss ({', '.join(broken)}) is", rank)
+            for name in by_rank[0]:
+                weighted = (terms[name] * weight for terms, weight in zip(by_rank, step.rank_weights, strict=True))
+                step.losses[name] = sum(weighted) / len(by_rank)
+            self.state.losses = (self.state.losses[0] + sum(step.losses.values()), self.state.losses[1] + 1)
+            self.recent_losses.append(step.losses)
+
+    def log_losses(self) -> None:
+        """The latest batch's, as the mean over ranks."""
+        self.read_losses()
+        if (step := self.latest) is None or not step.losses:
+            return
+        figures = {"loss": sum(step.losses.values()), **step.losses, "lr": step.rate}
+        figures = {f"train/{name}": value for name, value in figures.items()}
         for name, value in (figures | {"step": step.number, "epoch": self.current_epoch}).items():
             on_cpu = torch.tensor(float(value), device="cpu")  # Lightning would copy a float to the GPU, and wait
             self.log(name, on_cpu, prog_bar=name == "train/loss")
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        """From a loss that is not finite until it is read, a fused optimiser skips its steps."""
+        own: Any = self.trainer.optimizers[0]
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+
+        def closure() -> Any:
+            loss = optimizer_closure() if optimizer_closure else None
+            if scaler is not None and is_fused(own):
+                scaler.unscale_(own)  # Lightning leaves that to a fused optimiser, which is too late for clipping
+            elif self._poison is not None:
+                own.found_inf = self._poison.isnan().float()
+            return loss
+
+        try:
+            super().optimizer_step(epoch, batch_idx, optimizer, closure)
+        finally:
+            vars(own).pop("found_inf", None)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -266,10 +332,13 @@ class DetectorModule(LightningModule):
             clip_gradient_norm(parameters, limit)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if self.trainer.should_stop:  # Lightning logs such a step whatever its number
+            self.log_losses()
         self._update_average()
         self._set_rate()  # already, for the callbacks that read it at the next batch's start
 
     def on_train_epoch_end(self) -> None:
+        self.read_losses()
         if not self.data.batches.images_left:
             self.data.batches.begin_next_epoch()
 
@@ -286,11 +355,14 @@ class DetectorModule(LightningModule):
             and step >= (trainer.min_steps or 0)
         )
 
-    def divergence(self, what: str, rank: int | None = None) -> UserError:
-        """The error for a latest batch, or one rank's share of it, after which `what` is not finite."""
-        step, batches = self.latest, self.data.batches
-        if step is None:
+    def divergence(self, what: str) -> UserError:
+        """The error for a latest batch after which `what` is not finite."""
+        if self.latest is None:
             return UserError(f"{what} not finite in the checkpoint.\nResume from an earlier one.")
+        return self._divergence_at(self.latest, what)
+
+    def _divergence_at(self, step: Step, what: str, rank: int | None = None) -> UserError:
+        batches = self.data.batches
         indices = next(batches.batches_from(step.start))
         files = [
             str(self.data.train.path(batches.picture(index)))
@@ -305,7 +377,7 @@ class DetectorModule(LightningModule):
             "`frcnn check` audits the labels."
         )
 
-    def _set_rate(self) -> float:
+    def _set_rate(self, *, on_device: bool = False) -> float:
         optimizer, step = self.trainer.optimizers[0], self.global_step
         if self.trainer.lr_scheduler_configs:
             return max(float(group["lr"]) for group in optimizer.param_groups)
@@ -313,14 +385,15 @@ class DetectorModule(LightningModule):
         rate = learning_rate(
             self.settings.optim, peak=self._peak_rate, step=step, epochs_done=epochs_done, share_done=share_done
         )
-        set_rate(optimizer, rate)
+        set_rate(optimizer, rate, self.device if on_device else None)
         return rate
 
     def _update_average(self) -> None:
         """Once for each optimiser step, whether a save or the batch's end comes first."""
         decay = self.settings.ema.decay
         if self.average is not None and decay is not None and self.global_step > self._averaged_step:
-            update_average(self.average, self.model, step=self.global_step, decay=decay)
+            skip = None if self._poison is None else self._poison.isnan()
+            update_average(self.average, self.model, step=self.global_step, decay=decay, skip=skip)
         self._averaged_step = self.global_step
 
     def _seed(self, *position: int) -> None:
@@ -337,26 +410,28 @@ class DetectorModule(LightningModule):
     # Validating, testing and predicting
 
     def detect(self, batch: Batch, *, with_loss: bool = False) -> list[Validated]:
-        """One image at a time and without autocast, so that the scores are those of `frcnn eval`."""
-        model, validated = self._predictor, []
+        """Without autocast, so that the scores are those of `frcnn eval`."""
         with torch.autocast(self.device.type, enabled=False):
-            for sample in batch:
-                if sample.picture is None:
-                    (found,) = model.detections([sample.image], [sample.original_size])
-                else:
-                    found = self.detector().detections(sample.picture.cpu())
-                loss = None
-                if with_loss:
-                    self._seed(sample.index)
-                    terms = model.losses(
-                        [sample.image], [sample.target], [[Piece.whole(sample.image)]], generator=self._generator
-                    )
-                    loss = sum(float(term) for term in terms.values())
-                kept = found._replace(features=found.features.new_empty(0))
-                validated.append(Validated(sample.index, Detections(*map(Tensor.cpu, kept)), loss))
-        return validated
+            # On a CPU an image on its own is no slower, and its last bits do not depend on the number of ranks.
+            parts = [[sample] for sample in batch] if self.device.type == "cpu" else [batch]
+            found = [each._replace(features=torch.empty(0)) for part in parts for each in self._detections(part)]
+            losses = [self._validation_loss(sample) if with_loss else None for sample in batch]
+        return [*map(Validated, [sample.index for sample in batch], found, losses)]
+
+    def _detections(self, batch: Batch) -> list[Detections]:
+        if pictures := [sample.picture for sample in batch if sample.picture is not None]:
+            return [self.detector().detections(picture.cpu()) for picture in pictures]
+        images, sizes = [sample.image for sample in batch], [sample.original_size for sample in batch]
+        return detect_within_memory(self._predictor, images, sizes)
+
+    def _validation_loss(self, sample: Sample) -> float:
+        self._seed(sample.index)
+        pieces = [[Piece.whole(sample.image)]]
+        terms = self._predictor.losses([sample.image], [sample.target], pieces, generator=self._generator)
+        return sum(torch.stack(list(terms.values())).tolist())
 
     def on_validation_start(self) -> None:
+        self.read_losses()
         self._validated = []
 
     def validation_step(self, batch: Batch, batch_idx: int = 0) -> Any:
@@ -413,6 +488,7 @@ class DetectorModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         if self._stage == "fit":
+            self.read_losses()
             self._update_average()
         if self._batches is not None:
             is_settled = self.state.has_validated(self.global_step) or self.state.finished

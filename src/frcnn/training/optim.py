@@ -60,7 +60,12 @@ def build_optimizer(
     arguments = {name: optim.plain[name] for name in _OWN_ARGUMENTS[optim.name] if optim.plain.get(name) is not None}
     if "betas" in arguments:
         arguments["betas"] = tuple(map(float, arguments["betas"]))
+    # Fused SGD leaves its momentum uninitialised if it skips its first step. Zeros are the same start, unless dampened.
+    fused = fused and not arguments.get("dampening")
     optimizer = _OPTIMIZERS[optim.name](groups, lr=optim.lr, fused=fused or None, **arguments)
+    if fused and optim.name == "sgd" and arguments.get("momentum"):
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     optimizer.register_load_state_dict_pre_hook(_match_state_by_name)
     return optimizer
 
@@ -153,9 +158,16 @@ def scale_rates(optimizer: Optimizer, lr: float) -> float:
     return peak
 
 
-def set_rate(optimizer: Optimizer, rate: float) -> None:
+def set_rate(optimizer: Optimizer, rate: float, device: torch.device | None = None) -> None:
+    """With `device`, as tensors there, which a fused optimiser takes."""
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_factor"]
+        own = rate * group["lr_factor"]
+        group["lr"] = own if device is None else torch.full((), own, dtype=torch.float32, device=device)
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """If so, it skips a step where the tensor `optimizer.found_inf` is 1, as it does for PyTorch's GradScaler."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def clip_gradient_norm(parameters: list[nn.Parameter], limit: float) -> None:
@@ -183,6 +195,6 @@ def _match_state_by_name(optimizer: Optimizer, saved: dict[str, Any]) -> dict[st
                 key: value if key == "step" else torch.empty_like(parameter).copy_(value)
                 for key, value in found.items()
             }
-        elif saved["state"] and isinstance(optimizer, SGD):  # fused SGD needs momentum for all parameters or none
+        elif isinstance(optimizer, SGD) and (saved["state"] or optimizer.state):  # fused, it needs all momenta or none
             state[index] = {"momentum_buffer": torch.zeros_like(parameter)}
     return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}

@@ -180,6 +180,7 @@ class Saving(CheckpointCallback):
     def _save(self, trainer: Trainer, name: str, **options: Any) -> None:
         if not self._enabled:
             return
+        self._module.read_losses()
         # A finite loss can still have a gradient that is not, and the next loss would show that too late.
         moments = [value for state in trainer.optimizers[0].state.values() for value in state.values()]
         tensors = [*self._module.state_dict().values(), *moments]

@@ -40,6 +40,7 @@ class Stopping(Callback):
             trainer.should_stop = True
         if trainer.should_stop:
             trainer.check_val_every_n_epoch = 1
+            self._module.log_losses()  # now, since a signal may end the run before the module's own turn
 
     def on_validation_end(self, trainer: Trainer, _: Any) -> None:
         module, step = self._module, trainer.global_step
