@@ -159,6 +159,14 @@ def test_a_padded_batch_reads_like_its_samples(seven_images, tiny_vit):
     )
 
 
+def test_the_loader_pads_and_the_progress_line_shows_the_mean_of_what_was_read(new_run):
+    run, batches = new_run(*STATIC, "trainer.max_steps=3", "trainer.limit_val_batches=0", "data.num_workers=1"), []
+    output = run.start(on_train_batch_start=lambda _, batch, __: batches.append(type(batch)))
+    total, count = run.checkpoint()["frcnn"]["losses"]
+    assert batches == [PaddedBatch] * 3
+    assert f"step 3  loss {total / count:.3f}" in output
+
+
 def fake_gpu_step(fitted, images, precision):
     """The operations of a later step, from its batch's copy to the average, through the module's own hooks."""
     device, trainer, loader = torch.device("cuda:0"), fitted.trainer, fitted.data.train_dataloader()

@@ -15,12 +15,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from frcnn.data.padded import PaddedBatch
 from frcnn.data.samples import Sample
 from frcnn.errors import RunError, UserError
 from frcnn.hardware import ranks
 from frcnn.hardware.launch import STOP_SIGNALS
+from frcnn.model.padding import Buckets
 
-Batch = list[Sample]
+Batch = list[Sample] | PaddedBatch
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,15 +39,17 @@ class Loader:
         pinned: bool,
         length: int | None = None,
         flags: ranks.RankFlags | None = None,
+        buckets: Buckets | None = None,
     ) -> None:
         """`length` is the number of batches before Lightning's limit, if `batches` keeps to that already.
 
         With `flags`, ranks learn of each other's failures from the step before, instead of asking at each batch.
+        With `buckets`, the workers pad each batch, which leaves a few tensors to hand over, pin and copy.
         """
         self._loader = DataLoader(
             _FailuresAsValues(samples),
             batch_sampler=batches,
-            collate_fn=list,
+            collate_fn=functools.partial(_collated, buckets),
             num_workers=workers,
             persistent_workers=workers > 0,
             worker_init_fn=_tie_to_parent,
@@ -121,16 +125,15 @@ class Loader:
         try:
             iterator = self._start()
             while (batch := self._fetch(iterator)) is not None:
-                for sample in batch:
-                    if isinstance(sample, Exception):
-                        raise sample
+                if isinstance(batch, Exception):
+                    raise batch
                 yield batch
         except (RuntimeError, EOFError, OSError) as error:
             if explained := self._explain(error):
                 raise explained from None
             raise
 
-    def _start(self) -> Iterator[list[Any]]:
+    def _start(self) -> Iterator[Batch | Exception]:
         if self._workers or not self._loader.num_workers:
             return iter(self._loader)
         others = multiprocessing.active_children()
@@ -139,7 +142,7 @@ class Loader:
             self._workers = [child for child in multiprocessing.active_children() if child not in others]
         return iterator
 
-    def _fetch(self, iterator: Iterator[list[Any]]) -> list[Any] | None:
+    def _fetch(self, iterator: Iterator[Batch | Exception]) -> Batch | Exception | None:
         """PyTorch's own timeout misses a worker that freezes while handing a batch over. Killing it ends any wait."""
         if not self._workers:
             return next(iterator, None)
@@ -191,6 +194,12 @@ class _FailuresAsValues(Dataset):
             return self._samples[key]
         except (UserError, RunError) as error:
             return error
+
+
+def _collated(buckets: Buckets | None, samples: list[Any]) -> Batch | Exception:
+    if failures := [sample for sample in samples if isinstance(sample, Exception)]:
+        return failures[0]
+    return samples if buckets is None else PaddedBatch.of(samples, buckets)
 
 
 def _start_method() -> str:

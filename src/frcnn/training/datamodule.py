@@ -19,6 +19,7 @@ from frcnn import terminal
 from frcnn.config.composing import compose_job
 from frcnn.config.settings import TrainData
 from frcnn.data.loader import Loader
+from frcnn.data.padded import PaddedBatch
 from frcnn.data.sampler import Cursor, TrainBatches, limited, validation_batches
 from frcnn.data.samples import CropSamples, EvalSamples, Sample, TrainSamples
 from frcnn.data.tiles import training_crops
@@ -29,6 +30,7 @@ from frcnn.datasets.depth import PixelRange
 from frcnn.errors import UserError
 from frcnn.hardware.ranks import RankFlags
 from frcnn.hardware.resources import loader_workers
+from frcnn.model.padding import Buckets
 from frcnn.runs.checkpoint import RunState, read_checkpoint
 
 _BATCHES_PER_WORKER = 3  # two read ahead, one in use
@@ -44,6 +46,7 @@ class Inputs(NamedTuple):
     with_pieces: bool = False  # for a frozen transformer
     seed: int = 0
     with_loss: bool = False  # in validation, which for a tiled model takes a crop
+    buckets: Buckets | None = None  # for the static step
 
 
 class DetectionDataModule(LightningDataModule):
@@ -175,6 +178,8 @@ class DetectionDataModule(LightningDataModule):
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """A picture that is searched in tiles stays on the host, which cuts them. The other copies do not block."""
+        if isinstance(batch, PaddedBatch):
+            return batch.to(device)
         if not any(isinstance(sample, Sample) and sample.picture is not None for sample in batch):
             return super().transfer_batch_to_device(batch, device, dataloader_idx)
         moved = super().transfer_batch_to_device([each._replace(picture=None) for each in batch], device, 0)
@@ -229,6 +234,7 @@ class DetectionDataModule(LightningDataModule):
             pinned=is_on_gpu and (phase == "training" or self.inputs.tile is None),
             length=math.ceil(len(samples) / self.settings.batch_size),
             flags=self.flags if phase == "training" else None,
+            buckets=self.inputs.buckets if phase == "training" else None,
         )
 
     def _fit_workers_to_shared_memory(self, pools: int) -> None:

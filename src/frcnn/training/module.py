@@ -98,7 +98,7 @@ class DetectorModule(LightningModule):
 
     # What a subclass may replace
 
-    def losses(self, batch: Batch | PaddedBatch) -> dict[str, Tensor]:
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         """The terms whose sum is minimised. Each is logged as train/NAME."""
         if isinstance(batch := self._padded_if_static(batch), PaddedBatch):
             return self.model.losses(batch.inputs, generator=self._generator)
@@ -131,7 +131,7 @@ class DetectorModule(LightningModule):
         """The DataModule asks for this when it makes a loader."""
         with_pieces, card = self._predictor.vit is not None, ModelCard.from_state(self.state)
         resize, with_loss = build_resize(self.settings.model), self.settings.validation.loss
-        return Inputs(resize, card.tile, card.pixel_range, with_pieces, self.settings.seed, with_loss)
+        return Inputs(resize, card.tile, card.pixel_range, with_pieces, self.settings.seed, with_loss, self.buckets)
 
     @property
     def buckets(self) -> Buckets | None:
@@ -240,7 +240,7 @@ class DetectorModule(LightningModule):
         )
         batches.advance()
 
-    def training_step(self, batch: Batch | PaddedBatch, batch_idx: int = 0) -> Tensor:
+    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         step, losses = self.latest, self.losses(self._with_tokens(self._padded_if_static(batch)))
         assert step is not None, "a subclass's on_train_batch_start must call super()"
         terms = torch.stack([loss.float().reshape(()) for loss in losses.values()])
@@ -251,11 +251,11 @@ class DetectorModule(LightningModule):
         weight, poison = step.rank_weights[self.global_rank], self._poison
         return terms.sum() * (weight if poison is None else weight + poison)
 
-    def _padded_if_static(self, batch: Batch | PaddedBatch) -> Batch | PaddedBatch:
+    def _padded_if_static(self, batch: Batch) -> Batch:
         buckets = self.buckets
         return batch if buckets is None or isinstance(batch, PaddedBatch) else PaddedBatch.of(batch, buckets)
 
-    def _with_tokens(self, batch: Batch | PaddedBatch) -> Batch | PaddedBatch:
+    def _with_tokens(self, batch: Batch) -> Batch:
         """On a CPU a frozen transformer takes one picture at a time, so that its cache changes no bit."""
         vit = self.model.vit
         if isinstance(batch, PaddedBatch) and vit is not None and vit.is_frozen and self.device.type == "cpu":

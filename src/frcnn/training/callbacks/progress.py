@@ -19,7 +19,6 @@ from frcnn.training.module import DetectorModule
 _WINDOW = 100  # batches
 _TRIED_IMAGES = 3
 _CLOSING_SECONDS = 4  # for the report and the last saves
-_SMOOTHED_BATCHES = 20
 _HIGH_WAITING_SHARE = 0.2
 _BATCHES_BEFORE_HINT = 20
 _SHORT_NAMES = {
@@ -144,7 +143,6 @@ class Progress(Callback):
     def __init__(self, module: DetectorModule, throughput: Throughput, *, bar: bool) -> None:
         self._module, self._throughput = module, throughput
         self._bar = terminal.Bar(inner=not bar)
-        self._losses: deque[dict[str, float]] = deque(maxlen=_SMOOTHED_BATCHES)
         self._hinted = False
         self._features_shown = 0
 
@@ -168,7 +166,6 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Trainer, _: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._module.latest is None:
             return
-        self._losses.append(self._module.latest.losses)
         self._hint_at_slow_loading(trainer)
         is_first = self._throughput.batches == 1
         if is_first or self._bar.is_due:
@@ -200,7 +197,7 @@ class Progress(Callback):
         self._say_epoch(trainer, [f"{name} {format_figure(entry[name])}" for name in names if name in entry])
 
     def on_train_epoch_end(self, trainer: Trainer, _: Any) -> None:
-        if not self._module.state.has_validated(trainer.global_step) and self._losses:
+        if not self._module.state.has_validated(trainer.global_step) and self._module.recent_losses:
             self._say_epoch(trainer, [f"loss {sum(self._mean_losses().values()):.3f}"])
         if trainer.should_stop and self._module.data.val is not None:
             self._bar.show("writing the report", 1.0, line=True)
@@ -252,6 +249,5 @@ class Progress(Callback):
         return f"epoch {self._module.data.batches.cursor.epoch + 1}" + (f"/{last}" if last else "")
 
     def _mean_losses(self) -> dict[str, float]:
-        return {
-            name: sum(losses.get(name, 0) for losses in self._losses) / len(self._losses) for name in self._losses[0]
-        }
+        recent = self._module.recent_losses
+        return {name: sum(losses.get(name, 0) for losses in recent) / len(recent) for name in recent[0]}
