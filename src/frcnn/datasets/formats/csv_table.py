@@ -280,7 +280,7 @@ def _class_column(table: _Table, reading: Reading) -> str:
     known = {*table.box, *_IGNORED, *f"{_IMAGE} {_SPLIT} {_IMAGE_WIDTH} {_IMAGE_HEIGHT} {_DELETED} {_ANGLE}".split()}
     others = [name for name in table.header if name and name not in known]
     if wanted or others:
-        choices = abridged([shell.join(shell.override("data.class_field", name)) for name in others or table.header])
+        choices = abridged([shell.argument("data.class_field", name) for name in others or table.header])
         reason = f"it has no column {wanted!r}" if wanted else "no column is called class or label"
         raise LabelError(reading.file, reason, f"Name the column of the classes with one of: {choices}")
     return ""

@@ -312,7 +312,7 @@ def class_field(examples: Mapping[str, object], file: Path, reading: Reading) ->
     usual = [key for key in examples if key.lower() in _CLASS_FIELDS]
     fields = [reading.conventions.class_field] if reading.conventions.class_field else usual or list(examples)
     if len(fields) > 1:
-        choices = (f"{shell.join(shell.override('data.class_field', key))} ({quoted(examples[key])})" for key in fields)
+        choices = (f"{shell.argument('data.class_field', key)} ({quoted(examples[key])})" for key in fields)
         raise LabelError(file, "several region attributes could be the class", f"Choose with {' or '.join(choices)}.")
     if others := [key for key in examples if key not in fields]:
         reading.findings.notice(
