@@ -20,7 +20,7 @@ HELP = """Audit a dataset: decode every image, and list what is wrong with image
   frcnn check data.train=train.json data.val=val.json data.images=photos
 
 Writes report.html, check.json and SPLIT.coco.json (the labels as training reads them) to `out`, by default runs/check.
-labels=coco, voc or yolo also writes the cleaned dataset in that format, with copies of its images.
+labels=coco, voc, yolo, labelstudio or labelme also writes the cleaned dataset in that format, with its images.
 The exit status is 0 if training can go ahead, else 2. The dataset's own files are never changed.
 Other files of yours in `out` are only replaced with overwrite=true.
 """

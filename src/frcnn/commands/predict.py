@@ -25,7 +25,8 @@ Keys:
   threshold       the lowest score to keep (default: the model's own, chosen in validation);
                   also by class, as {cat:0.3,dog:0.6}, or per_class for each class's best
   draw            false writes no drawings
-  labels          coco, voc or yolo: also write a dataset to correct in a labelling tool
+  labels          coco, voc, yolo, labelstudio or labelme: also write a dataset to correct in a labelling tool;
+                  an image that has labels of your own keeps those
   agnostic_nms    true keeps only the best of overlapping boxes, whatever their classes (default: true with labels)
   every_n_frames  of a video, look at every Nth frame only
   classes         keep only these, as in 'classes=[cat,dog]'

@@ -80,7 +80,9 @@ class PredictionWriter:
         if self._labels and self._count:
             written.append(f"{self._labels.kind}/")
             check = shell.command("check", **{"data.root": self._labels.path})
-            labels = f"\nOnce the labels are corrected, check them with: {check}"
+            labels = (
+                f"\nCorrect the labels in {self._labels.kind}/, or export the corrections into it. Then run: {check}"
+            )
         return (
             f"Images: {self._count}, in {time.monotonic() - self._started:.1f} s. {self._counter}\n"
             f"Wrote {', '.join(written)} in {shell.short_path(self._out.path)}{labels}"

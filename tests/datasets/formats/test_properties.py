@@ -13,7 +13,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from frcnn.datasets.dataset import open_dataset
-from frcnn.datasets.formats.writers import write_coco, write_voc, write_yolo, write_yolo_settings
+from frcnn.datasets.formats.label_files import write_coco, write_voc, write_yolo, write_yolo_settings
 from frcnn.errors import UserError
 from tests.datasets import exports as x
 from tests.datasets import test_tool_exports as tools

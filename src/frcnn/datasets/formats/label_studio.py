@@ -29,6 +29,8 @@ from frcnn.datasets.formats.labels import (
 from frcnn.datasets.formats.text import LabelError, json_items, number, numbers, quoted
 from frcnn.datasets.images import is_image_name
 
+OUR_MODEL = "frcnn draft"  # the model_version of the predictions that `labels=labelstudio` writes
+
 _Result = dict[str, Any]  # what one control says about one region, with its `value` merged in
 _GEOMETRY = ("x", "y", "width", "height", "radiusX", "radiusY", "rotation", "points", "vertices", "rle")
 _NOT_REGIONS = ("choices", "taxonomy", "textarea", "rating", "number", "datetime", "relation", "pairwise", "ranker")
@@ -40,12 +42,13 @@ class _Task(NamedTuple):
     regions: list[list[_Result]] | None  # None if nobody has finished it
     annotations: int
     has_loose_answers: bool = False  # JSON-MIN gives a region's Choice without saying which region it is
+    is_draft: bool = False
 
 
 def recognises(file: Path, start: str) -> bool:
     has_tasks = re.search(r'"(annotations|completions)"\s*:\s*\[', start) and re.search(r'"(result|data)"\s*:', start)
     has_regions = re.search(r'"((rectangle|polygon|ellipse|vector)labels|original_width)"', start)
-    return start.lstrip().startswith("[") and bool(has_tasks or has_regions)
+    return start.lstrip().startswith("[") and bool(has_tasks or has_regions or f'"{OUR_MODEL}"' in start)
 
 
 def read(reading: Reading) -> Labels:
@@ -120,6 +123,8 @@ def _images(file: Path, reading: Reading) -> Iterator[LabelledImage | LeftOut]:
         if task.regions is None:  # its image may show objects
             yield LeftOut(f"{task.image} has no finished annotation", Kind.UNUSED_IMAGE, task.image)
             continue
+        if task.is_draft:
+            reading.findings.notice(f"{file} has a model's drafts, and not what you corrected in Label Studio.")
         if task.annotations > 1 or task.image in named:
             reading.findings.add(Kind.SEVERAL_ANNOTATIONS, task.image, f"in {file}")
         if task.image not in named:
@@ -136,8 +141,12 @@ def _tasks(file: Path, reading: Reading) -> Iterator[_Task]:
 
 
 def _full_task(task: dict[str, Any]) -> _Task:
-    """With its best annotation: the ground truth, or else the latest. A model's predictions are none."""
-    annotations = task.get("annotations", task.get("completions")) or ()
+    """With its best annotation: the ground truth, or else the latest. Predictions count only in our own file."""
+    annotations = task.get("annotations", task.get("completions"))
+    is_draft = annotations is None  # Label Studio exports a list, also for a task that nobody has finished
+    if is_draft:
+        predictions = (each for each in task.get("predictions") or () if isinstance(each, dict))
+        annotations = [each for each in predictions if each.get("model_version") == OUR_MODEL]
     done = [each for each in annotations if not each.get("was_cancelled") and not each.get("skipped")]
     if not done:
         return _Task(_image_name(task["data"]), None, 0)
@@ -151,7 +160,8 @@ def _full_task(task: dict[str, Any]) -> _Task:
     targets = {(str(each.get("to_name")), str(each.get("item_index"))) for each in drawn}
     if len(targets) > 1:
         raise ValueError("it has regions on several images, which is not read; export the project as COCO")
-    return _Task(_image_name(task["data"], *(name for name, _ in targets)), list(regions.values()), len(done))
+    image = _image_name(task["data"], *(name for name, _ in targets))
+    return _Task(image, list(regions.values()), len(done), is_draft=is_draft)
 
 
 def _minimal_task(task: dict[str, Any]) -> _Task:

@@ -12,7 +12,10 @@ import yaml
 
 from frcnn.datasets.findings import Findings, Kind
 from frcnn.datasets.formats.text import Decoder, LabelError, is_number, number, peek, quoted
+from frcnn.datasets.ledger import Ledgers
 
+# What data.yaml gives other programs as the splits of a dataset that has none. We hold out whole scenes instead.
+OUR_LISTS = {"train": "frcnn-first80.txt", "val": "frcnn-last20.txt"}
 _MAX_YAML_BYTES = 4 << 20
 _MAX_CLASS_NUMBER = 100_000
 _NAME_LIST = re.compile(r".*\.(names|labels)|(.*[_-])?(classes|class_?names|class_list)\.txt|(labels|names)\.txt", re.I)
@@ -42,6 +45,7 @@ class NameFiles:
     def __init__(self, files: Iterable[Path], decoder: Decoder, findings: Findings) -> None:
         self._decoder, self._findings = decoder, findings
         self._chosen: dict[Path, ClassNames] = {}
+        self._ledgers = Ledgers()
         files = list(files)
         settings = [read_darknet_settings(file, decoder) for file in files if is_darknet_settings(file)]
         declared = {each.get("names", "").replace("\\", "/").rpartition("/")[2] for each in settings}
@@ -67,10 +71,12 @@ class NameFiles:
         if not ranked:
             self._findings.notice("No data.yaml, obj.names or classes.txt names the classes, so they are numbered.")
             return ClassNames(None, {})
+        in_reach = [file for file in ranked if folder.is_relative_to(file.parent)]
+        if len(in_reach) > 1 and len(edited := list(filter(self._ledgers.is_edited, in_reach))) == 1:
+            return self._read(edited[0])  # we write both data.yaml and classes.txt, and each tool changes only one
         names = self._read(ranked[0])
         for other in ranked[1:]:
-            in_reach = folder.is_relative_to(other.parent) and self._ranks[other] < _ANY_OTHER
-            rivals = in_reach or distance(other) == distance(ranked[0])
+            rivals = (other in in_reach and self._ranks[other] < _ANY_OTHER) or distance(other) == distance(ranked[0])
             if rivals and self._read(other).by_number != names.by_number:
                 self._findings.add(Kind.CONFLICTING_NAMES, other, f"{ranked[0]} is used for {folder}")
         return names
@@ -146,7 +152,8 @@ def read_yaml(file: Path, decoder: Decoder) -> dict[str, Any]:
         raise LabelError(file, f"malformed YAML{f' at line {mark.line + 1}' if mark else ''}: {problem}") from None
     except RecursionError:
         raise LabelError(file, "it is nested too deeply") from None
-    return {key.strip().lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+    pairs = content.items() if isinstance(content, dict) else ()
+    return {key.strip().lower(): value for key, value in pairs if value not in OUR_LISTS.values()}
 
 
 def read_darknet_settings(file: Path, decoder: Decoder) -> dict[str, str]:

@@ -24,9 +24,11 @@ from frcnn.datasets.formats.labels import (
     recorded_size,
     without_area,
 )
-from frcnn.datasets.formats.text import flag, is_number, number, numbers, read_xml
+from frcnn.datasets.formats.text import flag, is_number, number, numbers, peek, read_xml
 
-OUR_DATABASE = "frcnn"  # in the files that we write, which count from 1 even where they have fractions
+OUR_MARK = "frcnn, with corners counted from 0"  # in each file that we write, and at the top of LABEL_MAP
+LABEL_MAP = "labelmap.txt"
+_OUR_OLD_MARK = "frcnn"  # those files count from 1, even where they have fractions
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _WITHOUT_AREA = ("point", "points", "keypoints", "line", "polyline")
 _NOT_SHAPES = ("attributes", "actions", "part", "parts", *_WITHOUT_AREA)
@@ -39,9 +41,9 @@ def recognises(file: Path, start: str) -> bool:
 
 def settle(evidence: Evidence) -> Verdict | None:
     most = evidence["files"] / 2
-    if evidence["ours"] > most:
+    if evidence["ours from 1"] > most:
         return None
-    if tool := next((tool for tool in ("CVAT", "Label Studio") if evidence[tool] > most), None):
+    if tool := next((tool for tool in ("CVAT", "Label Studio", "frcnn") if evidence[tool] > most), None):
         sign = f"were written by {tool}"
     elif evidence["with fractions"] > most:
         sign = "have fractions of pixels"
@@ -55,7 +57,11 @@ def settle(evidence: Evidence) -> Verdict | None:
 def read(reading: Reading) -> Labels:
     conventions = reading.conventions
     labels = Labels("pixels" if conventions.voc_origin == 0 else "voc", conventions.box_format or "xyxy")
-    return collect(reading, _images, labels)
+    collect(reading, _images, labels)
+    first = next(filter(None, reading.image_files), None)
+    if first and OUR_MARK in peek(Path(first).parent.parent / LABEL_MAP):  # labelImg drops the mark of what it saves
+        reading.evidence["frcnn"] = reading.evidence["files"]
+    return labels
 
 
 def _images(file: Path, reading: Reading) -> Iterator[LabelledImage]:
@@ -137,8 +143,10 @@ def _signs_of_origin(root: Element, objects: list[Element]) -> Iterator[str]:
     if not boxes:
         return
     yield "files"
-    if root.findtext("source/database") == OUR_DATABASE:
-        yield "ours"
+    if root.findtext("source/database") == OUR_MARK:
+        yield "frcnn"
+    if root.findtext("source/database") == _OUR_OLD_MARK:
+        yield "ours from 1"
     if root.findtext("source/image") == "Unknown" and root.find("object/occluded") is not None:
         yield "CVAT"
     if root.findtext("owner/name") == "Label Studio":

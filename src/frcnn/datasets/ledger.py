@@ -1,0 +1,50 @@
+"""Which label files frcnn wrote, and whether someone has changed them since. runs/outputs.py keeps the ledger."""
+
+import hashlib
+import json
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from frcnn.files import LEDGER, head
+
+_DRAFTING = ("predictions.jsonl", "selected.jsonl")  # what `predict` and `select` write beside their drafts
+_DEEPEST = 4  # folders from a label file up to `out`, as in yolo/labels/train/classes.txt
+
+
+class Ledgers:
+    """Reads each once."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[Path, dict[str, set[str]]] = {}
+
+    def is_edited(self, file: Path) -> bool:
+        """It is ours, but no longer as we wrote it."""
+        checksums, name = self._entry(file)
+        return name in checksums and not _matches(file, checksums[name])
+
+    def is_draft(self, file: Path) -> bool:
+        """It is still as `predict` or `select` wrote it."""
+        checksums, name = self._entry(file)
+        return name in checksums and any(each in checksums for each in _DRAFTING) and _matches(file, checksums[name])
+
+    def _entry(self, file: Path) -> tuple[dict[str, set[str]], str]:
+        for out in file.parents[:_DEEPEST]:
+            if out not in self._checksums:
+                self._checksums[out] = _read(out / LEDGER)
+            if self._checksums[out]:
+                return self._checksums[out], file.relative_to(out).as_posix()
+        return {}, ""
+
+
+def _read(ledger: Path) -> dict[str, set[str]]:
+    checksums = defaultdict(set)
+    for line in head(ledger, -1).splitlines()[1:]:
+        with suppress(ValueError, TypeError):  # a full disk may have cut the last line
+            name, checksum = json.loads(line)
+            checksums[name].add(str(checksum))
+    return checksums
+
+
+def _matches(file: Path, checksums: set[str]) -> bool:
+    return hashlib.sha256(head(file, -1)).hexdigest().startswith(tuple(checksums))
