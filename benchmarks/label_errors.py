@@ -22,7 +22,7 @@ from frcnn import terminal
 from frcnn.config.composing import compose_job
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import open_dataset
-from frcnn.datasets.formats.writers import write_coco
+from frcnn.datasets.formats.label_files import write_coco
 from frcnn.evaluation.matching import overlaps
 from frcnn.evaluation.results_file import read_results
 from frcnn.evaluation.suspects import find_suspects

@@ -104,7 +104,7 @@ def test_the_printed_merge_of_classes_can_be_pasted(name, frcnn_cli, tmp_path):
     assert run.call_args.args[0].settings.data.classes == {name.upper(): name}
 
 
-@pytest.mark.parametrize("kind", ["coco", "voc", "yolo"])
+@pytest.mark.parametrize("kind", ["coco", "voc", "yolo", "labelstudio", "labelme"])
 def test_the_converted_dataset_reads_back_with_its_splits(kind, frcnn_cli, tmp_path):
     truth = {"train": x.TRAIN, "val": x.VAL, "test": x.TEST}
     for split, some in truth.items():
@@ -114,7 +114,7 @@ def test_the_converted_dataset_reads_back_with_its_splits(kind, frcnn_cli, tmp_p
     with mock.patch("frcnn.reporting.audit._charts", return_value=()):
         assert frcnn_cli("check", "data.root=in", f"labels={kind}", "out=new").status == 0
     dataset = x.audit(tmp_path / "new" / kind)
-    assert dataset.format == kind.upper()
+    assert dataset.format.replace(" ", "").lower() == kind
     assert not dataset.errors()
     for split, some in truth.items():
         assert sorted(each[1:] for each in x.contents(dataset.splits[split])) == sorted(

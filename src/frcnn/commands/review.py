@@ -111,7 +111,9 @@ def _check_keys(job: Job[ReviewSettings]) -> None:
     if settings.folds and settings.backbone is not None:
         raise UserError("backbone is for loading a checkpoint.\nWith folds=, use model.backbone, as in training.")
     if "top" in job.given and settings.labels is None:
-        raise UserError("top says how many suggestions a copy of the dataset gets.\nAdd labels=coco, voc or yolo.")
+        raise UserError(
+            "top says how many suggestions a copy of the dataset gets.\nAdd labels=coco, or another format."
+        )
 
 
 def _as_eval(job: Job[ReviewSettings]) -> Job[ScoresSplit]:

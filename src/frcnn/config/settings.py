@@ -45,7 +45,7 @@ from frcnn.config.rules import (
     whole,
 )
 
-LABEL_FORMAT = one_of("coco", "voc", "yolo")
+LABEL_FORMAT = one_of("coco", "voc", "yolo", "labelstudio", "labelme")
 SPLIT = one_of("train", "val", "test")
 TILE, TILE_OVERLAP = whole(32) | NONE | NULL, number(0, 0.9) | NULL
 Paths = str | list[str] | None

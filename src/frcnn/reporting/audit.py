@@ -13,7 +13,7 @@ from frcnn.config.settings import Data, TrainSettings
 from frcnn.data.object_sizes import Scaling, input_sides
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.dataset import Dataset
-from frcnn.datasets.formats.writers import write_coco
+from frcnn.datasets.formats.label_files import write_coco
 from frcnn.datasets.images import read_pil_image
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.datasets.layout.tree import stem_of

@@ -17,7 +17,7 @@ from frcnn.config.job import Job
 from frcnn.config.keys import LENGTH_KEYS, flatten, is_identity
 from frcnn.config.settings import Data, ReviewSettings, RunsModel, TrainSettings
 from frcnn.datasets.catalog import Catalog
-from frcnn.datasets.formats.writers import write_coco
+from frcnn.datasets.formats.label_files import write_coco
 from frcnn.datasets.holdout import deal_folds
 from frcnn.errors import UserError
 from frcnn.evaluation.results import Results, joined

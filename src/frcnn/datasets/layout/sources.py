@@ -16,6 +16,7 @@ from frcnn.datasets.formats.text import Decoder, first_line, peek, quoted, read_
 from frcnn.datasets.images import is_camera_name
 from frcnn.datasets.layout.finder import Finder, NotFound
 from frcnn.datasets.layout.tree import ARCHIVES, Tree, stem_of, walk
+from frcnn.datasets.ledger import Ledgers
 from frcnn.datasets.vocabulary import (
     caseless,
     innermost_role,
@@ -142,6 +143,7 @@ class LabelSurvey:
                 if group := [name for name in names if name.lower().endswith(suffix) and not is_name_list(name)]:
                     self._look_into(folder, group)
         self._adopt_damaged(expected)
+        self._leave_out_drafts(expected)
 
     def _look_into(self, folder: Path, names: list[str]) -> None:
         paired = [name for name in names if self._site.finder.knows(stem_of(name))]
@@ -183,6 +185,22 @@ class LabelSurvey:
             is_for_labels = any(map(is_label_folder, (*folder.parts[-2:], *folder.relative_to(self._site.root).parts)))
             if kinds and (is_blank or (is_for_labels and not has_labels)):
                 self.folders[kinds[0]][folder] = names
+
+    def _leave_out_drafts(self, expected: str | None) -> None:
+        """Drafts that nobody has touched give way to any other labels, such as a tool's export of their corrections."""
+        groups: dict[tuple[str, Path], Iterable[Path]] = {(kind, file): [file] for file, kind in self.files.items()}
+        for kind, folders in self.folders.items():
+            groups |= {(kind, folder): map(folder.joinpath, names) for folder, names in folders.items()}
+        rivals, ledgers = [(kind, place) for kind, place in groups if expected in (None, kind)], Ledgers()
+        drafts = [each for each in rivals if len(rivals) > 1 and all(map(ledgers.is_draft, groups[each]))]
+        if len(drafts) == len(rivals):
+            return
+        for kind, place in drafts:
+            self._site.findings.notice(f"Not used: the drafts in {place}, since there are other labels.")
+            self.files.pop(place, None)
+            self.folders[kind].pop(place, None)
+            if not self.folders[kind]:
+                del self.folders[kind]
 
     def unread_stems(self) -> set[str]:
         """Of the images that have a file of their name in no known format."""
