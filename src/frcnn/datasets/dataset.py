@@ -1,7 +1,6 @@
 """From the `data` settings to checked catalogs: the one way in which every command opens a dataset."""
 
 import os
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,8 +13,7 @@ import numpy as np
 from frcnn import shell, terminal
 from frcnn.config.dotted import listed
 from frcnn.datasets import checks
-from frcnn.datasets.catalog import Catalog, join
-from frcnn.datasets.classes import Classes, SourceClasses
+from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.demo import demo_root
 from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.findings import ERROR, Findings, Group, abridged
@@ -23,10 +21,10 @@ from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.holdout import COMPARED, Leak, find_scenes, held_images, held_scenes
 from frcnn.datasets.inspection import Inspector
 from frcnn.datasets.layout.plan import MissingSplit, Plan, plan_folder, plan_rounds
-from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.datasets.reading import Reader
 from frcnn.datasets.rounds import Round, Side, by_split, join_rounds
+from frcnn.datasets.split_reading import read_splits
 from frcnn.errors import UserError
 from frcnn.terminal import plural
 
@@ -152,7 +150,7 @@ def _load(
     findings, inspector = Findings(skipping=bool(config.get("skip_bad_images"))), Inspector(decode=decode)
     plans = _plans(config, findings, wanted, trains)
     readers = [Reader(plan.layout, config, inspector=inspector, need_images=need_images) for plan in plans]
-    rounds = _read(plans, readers, skips_test=wanted is not None and "test" not in wanted)
+    rounds = read_splits(plans, readers, skips_test=wanted is not None and "test" not in wanted)
     if need_images:
         pixel_range = _pixel_range([each[split] for each in rounds for split in list(each)[:1]], readers[0])
         rounds = [{split: replace(each[split], pixel_range=pixel_range) for split in each} for each in rounds]
@@ -263,70 +261,3 @@ def _demo_root(config: dict[str, Any]) -> Path:
     if config.get("class_order"):
         raise UserError("this checkpoint was imported without a dataset.\nAdd data.root=FOLDER.")
     return demo_root()
-
-
-def _read(plans: list[Plan], readers: list[Reader], *, skips_test: bool) -> list[dict[str, Catalog]]:
-    """Each round's splits, with the classes of all. With `skips_test`, a test split adds no class and no finding."""
-    findings, config = readers[0].findings, readers[0].config
-    parts: list[dict[str, list[Catalog]]] = [{} for _ in plans]
-    declared: dict[str, list[SourceClasses]] = defaultdict(list)
-    skipped: Counter[str] = Counter()
-    for plan, reader, catalogs in zip(plans, readers, parts, strict=True):
-        for split, sources in plan.sources.items():
-            if split == "test" and skips_test:  # read only to keep later rounds from training on its images
-                with suppress(UserError), findings.muted():
-                    catalogs[split] = [reader.catalog(source) for source in sources]
-            else:
-                catalogs[split] = [reader.catalog(source) for source in sources]
-                declared[split] += _classes_of(sources, reader)
-                skipped[split] += sum(reader.bad_images[source] for source in sources)
-    if findings.skipping and skipped.total():
-        counts = ", ".join(f"{count:,} in {split}" for split, count in skipped.items())
-        findings.notice(f"Skipped {plural(skipped.total(), 'bad image')}: {counts}.")
-
-    # Most formats have no ids, so ours come from train and val, and must not depend on which splits are opened.
-    if len(plans) == 1 and any(None in source.ids.values() for sources in declared.values() for source in sources):
-        for split in {"train", "val"} - set(declared):
-            with suppress(UserError):
-                declared[split] = _classes_of(plans[0].layout.sources(split), readers[0])
-    names = [name for sources in declared.values() for source in sources for name in source.ids]
-    for plan in plans:
-        checks.check_encoding(plan.layout.decoder, names, findings)
-    classes = Classes({split: each for split, each in declared.items() if each}, config.get("classes"), findings)
-    classes.follow(config.get("class_order") or ())
-    if len(plans) > 1:  # an image may change its split, so all have the same class ids
-        every = [source for split in SPLITS for source in declared[split]]
-        declared = dict.fromkeys(SPLITS, every)
-    rounds = [
-        {
-            split: _joined(plan, split, [classes.apply(each, declared[split]) for each in catalogs[split]])
-            for split in catalogs
-        }
-        for plan, catalogs in zip(plans, parts, strict=True)
-    ]
-    _mention_added_classes(plans, rounds)
-    return rounds
-
-
-def _classes_of(sources: list[Source], reader: Reader) -> list[SourceClasses]:
-    return [SourceClasses.of(reader.first_reading(source)[0]) for source in sources]
-
-
-def _joined(plan: Plan, split: str, catalogs: list[Catalog]) -> Catalog:
-    joined = join(catalogs)
-    renumbered = not np.array_equal(joined.image_ids, np.concatenate([each.image_ids for each in catalogs]))
-    if renumbered and any(source.format == "coco" for source in plan.sources[split]):
-        plan.layout.findings.notice(f"Image ids repeat in {split}, so its images are numbered from 1 in our outputs.")
-    return joined
-
-
-def _mention_added_classes(plans: list[Plan], rounds: list[dict[str, Catalog]]) -> None:
-    known: set[str] = set()
-    for plan, splits in zip(plans, rounds, strict=True):
-        used = {each.classes[label] for each in splits.values() for label in np.unique(each.labels)}
-        if known and (added := sorted(used - known)):
-            plan.layout.findings.notice(
-                f"{plan.layout.root} is the first round with {abridged(added)}. "
-                "If earlier images show such objects, label them too: unlabelled ones are learnt as background."
-            )
-        known |= used
