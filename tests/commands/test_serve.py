@@ -51,7 +51,7 @@ def while_serving(frcnn_cli, monkeypatch):
 def test_the_answer_is_the_line_that_predict_writes(model, while_serving, frcnn_cli, tmp_path):
     if model.suffix == ".onnx":
         pytest.importorskip("onnxruntime")
-    queries = ["threshold=0", "threshold=0&tile=96"]
+    queries = ["threshold=0", "threshold=0&tile=48"]
 
     def ask(url):
         files = {"image": (str(PICTURE), PICTURE.read_bytes())}
@@ -127,7 +127,7 @@ def test_a_signal_finishes_what_was_accepted(number):
         host = next(found[1] for line in process.stdout if (found := re.match(r"Serving at http://(\S+)", line)))
         connections = [stack.enter_context(closing(http.client.HTTPConnection(host))) for _ in range(12)]
         for connection in connections:
-            connection.request("POST", "/detect?tile=96", PICTURE.read_bytes())
+            connection.request("POST", "/detect?tile=48", PICTURE.read_bytes())
         requests.get(f"http://{host}/health")
         process.send_signal(number)
         assert [connection.getresponse().status for connection in connections] == [200] * 12
