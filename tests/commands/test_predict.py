@@ -111,7 +111,7 @@ def test_inputs_are_never_overwritten_nor_outputs_read_again(predict, photos):
     assert contents(photos) == before
 
 
-@pytest.mark.parametrize("kind", ["coco", "voc", "yolo"])
+@pytest.mark.parametrize("kind", ["coco", "voc", "yolo", "labelstudio", "labelme"])
 def test_our_reader_reads_the_labels_back_and_corrections_are_safe(predict, photos, tmp_path, kind):
     turned = Image.Exif()
     turned[0x0112] = 6

@@ -49,7 +49,8 @@ class LabelWriter:
                 + terminal.first_few(self._own.faults, 3)
             )
         self._drafts = kind is not None
-        self._pixel_range, self._class_ids = (card.pixel_range, card.class_ids) if card else (None, ())
+        self._pixel_range = card.pixel_range if card else None
+        self._class_ids = card.class_ids if card else ()
         own_kinds = (each if each in IMAGE_FOLDERS else "coco" for each in self._own.formats)
         self.kind = kind or next(own_kinds, None)
         self._folder = LabelFolder(out, self.kind)
@@ -61,7 +62,8 @@ class LabelWriter:
 
     def add(self, source: Source, frame: int | None, picture: Image.Image, found: Prediction | None = None) -> Path:
         """Returns the copy."""
-        stem, boxes = self._stems[source] + ("" if frame is None else f"_{frame:06}"), None
+        stem = self._stems[source] + ("" if frame is None else f"_{frame:06}")
+        boxes: _Boxes | None = None
         if frame is None and isinstance(source.place, Path):
             file = self._folder.add_copy(stem, source.place, self._pixel_range, upright=True)
             boxes = self._own_boxes(source.place)
