@@ -12,6 +12,7 @@ from pathlib import Path
 
 import av
 import pytest
+import yaml
 from PIL import Image
 
 from frcnn import cli
@@ -19,6 +20,7 @@ from frcnn.config import composing
 from frcnn.datasets.demo import write_shapes
 from frcnn.inference.video import VIDEO_SUFFIXES
 from tests.conftest import REPOSITORY
+from tests.datasets import exports as x
 from tests.inference.checkpoints import untrained
 
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -104,6 +106,41 @@ def test_the_examples_of_extending_run_in_order(examples, frcnn_cli, trained_run
     assert names["scores"]["images"] == 2
     assert names["file"].is_file()
     assert names["audit"]
+
+
+@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["rounds", "all"])
+def test_a_reader_can_follow_the_tutorial(exports, frcnn_cli, tiny_vit, no_charts):
+    """With the true labels in place of the reader's: saved beside the images, and then over the drafts."""
+    photos = {scene.name: scene for scene in x.scenes("photo", 14)}
+    x.put_images(Path("photos"), photos.values())
+    smaller = {
+        "select": ["count=6", *(word for word in tiny_vit if word.startswith(("model.vit.name", "model.vit.file")))],
+        "train": ["experiment=smoke", "trainer.max_epochs=1"],
+    }
+    rounds = []
+    for kind, text in blocks(REPOSITORY / "docs/tutorial.md"):
+        if "model.onnx" in text and not exports:
+            continue
+        if kind == "python":
+            exec(text, {})
+        for arguments in commands(text):
+            status, output = frcnn_cli(*arguments, *smaller.get(arguments[0], ()))
+            assert status == 0, f"{shlex.join(arguments)}\n{output}"
+            if arguments[0] == "select":
+                files = sorted(Path(f"round{len(rounds) + 1}").rglob("*.jpg"))
+                rounds.append([photos[file.name] for file in files])
+                label(files[0].parent, rounds[-1])
+    assert len({*rounds[0], *rounds[1]}) == 12
+    assert x.everything("round2") == x.expected(rounds[1])
+    assert Path("compared/compare.json").is_file()
+    assert Path("found/predictions.jsonl").is_file() == exports
+
+
+def label(images, scenes):
+    if (settings := images.parent / "data.yaml").exists():
+        x.put_yolo(images.parent / "labels", images, scenes, [*yaml.safe_load(settings.read_text())["names"].values()])
+    else:
+        x.put_voc(images, images, scenes)
 
 
 def needs_more_than_this_machine(arguments):

@@ -14,7 +14,8 @@ _MOST_SHIFT = 0.25  # in half sides; also the most zoom
 _DAMPING = 1000  # keeps a blank image in its place
 _MOST_GAIN, _MOST_OFFSET = 1.4, 48  # of contrast, and of brightness in grey levels
 _TOLERANCE, _TOLERATED_LEVELS = 0.6, (10, 30)  # as a share of an image's own spread, and the limits of that
-_EDGE_TOLERANCE = 0.3  # of the contrast around a pixel, since resampling blurs an edge
+_LUMA, _COLOUR = (0.299, 0.587, 0.114), 0.35
+_EDGE_TOLERANCE = 0.4  # of the contrast around a pixel, since resampling blurs an edge
 
 
 def are_copies(ones: np.ndarray, others: np.ndarray, usual: np.ndarray) -> np.ndarray:
@@ -22,8 +23,8 @@ def are_copies(ones: np.ndarray, others: np.ndarray, usual: np.ndarray) -> np.nd
 
     Where all images are much like that, as those of a fixed camera, a smaller difference counts.
     """
-    first, second = (torch.from_numpy(each).permute(0, 3, 1, 2).float() for each in (ones, others))
-    spread = (first - torch.from_numpy(usual).permute(2, 0, 1)).std((2, 3)).mean(1)
+    first, second = _faded(ones), _faded(others)
+    spread = (first - _faded(usual[None])).std((2, 3)).mean(1)
     tolerances = (_TOLERANCE * spread).clamp(*_TOLERATED_LEVELS)
     found = _largest_difference(first, second, torch.ones_like(first[:, :1])) <= tolerances
     for moving in (second, second.flip(3)):
@@ -37,6 +38,12 @@ def are_copies(ones: np.ndarray, others: np.ndarray, usual: np.ndarray) -> np.nd
                 rows, changes = rows[agree], changes[agree]
         found[rows] = True
     return found.numpy()
+
+
+def _faded(thumbnails: np.ndarray) -> Tensor:
+    """(P, 3, S, S) with weaker colours, since JPEG and video blur those far more than brightness."""
+    pixels = torch.from_numpy(thumbnails).float()
+    return torch.lerp(pixels @ torch.tensor(_LUMA)[:, None], pixels, _COLOUR).permute(0, 3, 1, 2)
 
 
 def _largest_difference(first: Tensor, second: Tensor, shared: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from frcnn.selection.descriptions import Descriptions
 from frcnn.terminal import Bar
 
 _SAMPLE, _CHOICES_A_SAMPLE = 4096, 512  # choosing within samples keeps the time linear
-_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 1 << 24
+_ROWS_AT_ONCE = 256
 _SUSPECTS = 8  # the closest images, by each measure, that a choice must not be a copy of
 _LEAST_LIKENESS = (0.6, 0.9)  # of a copy: in its features, or else in its outline
 
@@ -75,7 +75,7 @@ class _Coverage:
             suspects.append(torch.stack([rows, closest], 1)[is_suspect])
         pairs = torch.cat(suspects).unique(dim=0)
         with Bar("Looking for near copies", total=len(pairs), unit="pairs") as bar:
-            for some in _batches(pairs):
+            for some in (pairs[batch] for batch in _batches(len(pairs))):
                 self.is_open[some[self._are_copies(some), 0]] = False
                 bar.advance(len(some))
 
@@ -125,19 +125,21 @@ class _Coverage:
 
 def _closest(vectors: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
     """(I,) each image's likeness to the closest of `among`, and which that is."""
-    others = vectors[among].T
-    found = [(some @ others).max(1) for some in vectors.split(max(1, _VALUES_AT_ONCE // len(among)))]
-    return torch.cat([each.values for each in found]), among[torch.cat([each.indices for each in found])]
+    others, likeness, places = vectors[among].T, torch.empty(len(vectors)), torch.empty(len(vectors), dtype=torch.long)
+    for rows in _batches(len(vectors)):
+        likeness[rows], places[rows] = (vectors[rows] @ others).max(1)
+    return likeness, among[places]
 
 
 def _outlines(thumbnails: np.ndarray) -> Tensor:
     """(I, 145) unit vectors of 12×12 grey pixels, less their mean. A constant makes blank images alike."""
-    outlines = []
-    for rows in _batches(torch.arange(len(thumbnails))):
-        grey = F.avg_pool2d(torch.from_numpy(thumbnails[rows.numpy()]).float().mean(3), 4).flatten(1)
-        outlines.append(F.normalize(F.pad(grey - grey.mean(1, keepdim=True), (0, 1), value=50)))
-    return torch.cat(outlines)
+    outlines = torch.full((len(thumbnails), 145), 50.0)
+    for rows in _batches(len(thumbnails)):
+        grey = F.avg_pool2d(torch.from_numpy(thumbnails[rows]).float().mean(3), 4).flatten(1)
+        outlines[rows, :-1] = grey - grey.mean(1, keepdim=True)
+    return F.normalize(outlines, out=outlines)
 
 
-def _batches(rows: Tensor) -> Iterator[Tensor]:
-    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+def _batches(length: int) -> Iterator[slice]:
+    """Results go into one array: a list of small ones would pin the memory that the work between them has freed."""
+    return (slice(start, start + _ROWS_AT_ONCE) for start in range(0, length, _ROWS_AT_ONCE))
