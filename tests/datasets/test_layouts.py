@@ -470,6 +470,20 @@ def test_overlapping_lists_give_each_image_once(tmp_path):
     assert train_and_val(tmp_path, train=["train", "trainval"], val="test")[0] == x.expected(ALL)
 
 
+def test_a_named_val_list_is_not_trained_on(tmp_path):
+    x.put_voc(tmp_path / "data", tmp_path / "data", ALL)
+    x.put_list(tmp_path / "chosen.txt", VAL, "data/{0.name}")
+    assert train_and_val(tmp_path / "data", val=str(tmp_path / "chosen.txt")) == BOTH
+
+
+def test_a_named_test_list_is_neither_trained_on_nor_held_out(tmp_path):
+    x.put_voc(tmp_path / "data", tmp_path / "data", ALL + TEST)
+    x.put_list(tmp_path / "chosen.txt", TEST, "data/{0.name}")
+    splits = x.load(tmp_path / "data", test=str(tmp_path / "chosen.txt")).splits
+    names = sorted(catalog.path(row).name for catalog in splits.values() for row in range(len(catalog)))
+    assert names == sorted(scene.name for scene in ALL)
+
+
 @pytest.mark.parametrize("out", [".", "train", "train/images", "runs/folds/0a1b"])
 def test_what_a_ledger_lists_is_no_data_unless_it_is_named(out, tmp_path):
     tools.roboflow_ultralytics(tmp_path)

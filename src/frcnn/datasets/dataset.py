@@ -198,13 +198,14 @@ def _plans(config: dict[str, Any], findings: Findings, wanted: Sequence[str] | N
 
 def _by_side(plan: Plan, splits: dict[str, Catalog], reader: Reader) -> Round:
     sides = {Side[split.upper()]: catalog for split, catalog in splits.items()}
+    for split in (split for split in plan.subtracted if {"train", split} <= set(splits)):
+        is_scored = np.isin(sides[Side.TRAIN].paths, splits[split].paths)
+        if 0 < is_scored.sum() < len(is_scored):  # all of them is a deliberate trial of overfitting
+            sides[Side.TRAIN] = sides[Side.TRAIN].select(np.flatnonzero(~is_scored))
+            reader.findings.notice(f"Training leaves out the {plural(int(is_scored.sum()), 'image')} of {split}.")
     if plan.derived == "held out":
         plan.layout.mention_unlabelled_val()
-        sides[Side.TRAIN], sides[Side.HELD_OUT] = _hold_out(splits["train"], reader)
-    elif plan.derived == "subtracted":
-        train, val = splits["train"], splits["val"]
-        sides[Side.TRAIN] = train.select(np.flatnonzero(~np.isin(train.paths, val.paths)))
-        reader.findings.notice("Training uses the images of trainval that are not in val.")
+        sides[Side.TRAIN], sides[Side.HELD_OUT] = _hold_out(sides[Side.TRAIN], reader)
     return sides
 
 

@@ -21,7 +21,12 @@ class MissingSplit(UserError):
 class Plan(NamedTuple):
     layout: Layout
     sources: dict[str, list[Source]]  # of each split to read
-    derived: Derived  # val is held out of train, or train is trainval without val
+    derived: Derived  # val is held out of train, or train gives up the images of val
+
+    @property
+    def subtracted(self) -> list[str]:
+        """The splits whose images are not trained on, even if train has them."""
+        return ["val"] * (self.derived == "subtracted") + ["test"] * _named_apart(self.layout, "test")
 
 
 def plan_folder(config: dict[str, Any], findings: Findings, wanted: Sequence[str] | None, *, trains: bool) -> Plan:
@@ -41,6 +46,8 @@ def plan_folder(config: dict[str, Any], findings: Findings, wanted: Sequence[str
             sources["val"] = val
     if "test" in needed or (wanted is None and layout.sources("test") not in ([], sources.get("val"))):
         sources["test"] = layout.sources("test")
+    elif "train" in sources and _named_apart(layout, "test") and (test := layout.sources_if_any("test")):
+        sources["test"] = test
     if wanted is None and not sources["train"] and not layout.root:  # checking only what was named
         return Plan(layout, {split: each for split, each in sources.items() if each}, None)
     for split in (split for split, each in sources.items() if not each):
@@ -94,8 +101,13 @@ def _train_and_val(
         train, val = val, []
     if not val:
         return train, val, "held out"
-    is_joined = not layout.given["train"] and any(source.role == "trainval" for source in train)
-    return train, val, "subtracted" if is_joined and val[0].role == "val" else None
+    is_joined = not layout.given["train"] and val[0].role == "val" and any(each.role == "trainval" for each in train)
+    return train, val, "subtracted" if is_joined or (train and _named_apart(layout, "val")) else None
+
+
+def _named_apart(layout: Layout, split: str) -> bool:
+    """The user has named this split but not train, which as found may hold its images too."""
+    return bool(layout.given[split]) and not layout.given["train"]
 
 
 def _layouts(config: dict[str, Any], findings: Findings) -> list[Layout]:
