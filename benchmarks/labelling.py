@@ -32,7 +32,7 @@ import yaml
 import frcnn
 from frcnn.datasets.catalog import Catalog, join
 from frcnn.datasets.dataset import open_dataset
-from frcnn.datasets.formats.writers import write_coco
+from frcnn.datasets.formats.label_files import write_coco
 from frcnn.evaluation.matching import overlaps
 from frcnn.terminal import table
 

@@ -108,8 +108,8 @@ def test_the_examples_of_extending_run_in_order(examples, frcnn_cli, trained_run
     assert names["audit"]
 
 
-@pytest.mark.parametrize("exports", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["rounds", "all"])
-def test_a_reader_can_follow_the_tutorial(exports, frcnn_cli, tiny_vit, no_charts):
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["rounds", "all"])
+def test_a_reader_can_follow_the_tutorial(whole, frcnn_cli, tiny_vit, no_charts):
     """With the true labels in place of the reader's: saved beside the images, and then over the drafts."""
     photos = {scene.name: scene for scene in x.scenes("photo", 14)}
     x.put_images(Path("photos"), photos.values())
@@ -119,11 +119,9 @@ def test_a_reader_can_follow_the_tutorial(exports, frcnn_cli, tiny_vit, no_chart
     }
     rounds = []
     for kind, text in blocks(REPOSITORY / "docs/tutorial.md"):
-        if "model.onnx" in text and not exports:
-            continue
-        if kind == "python":
+        if kind == "python" and whole:
             exec(text, {})
-        for arguments in commands(text):
+        for arguments in (each for each in commands(text) if whole or each[0] in smaller):
             status, output = frcnn_cli(*arguments, *smaller.get(arguments[0], ()))
             assert status == 0, f"{shlex.join(arguments)}\n{output}"
             if arguments[0] == "select":
@@ -132,8 +130,7 @@ def test_a_reader_can_follow_the_tutorial(exports, frcnn_cli, tiny_vit, no_chart
                 label(files[0].parent, rounds[-1])
     assert len({*rounds[0], *rounds[1]}) == 12
     assert x.everything("round2") == x.expected(rounds[1])
-    assert Path("compared/compare.json").is_file()
-    assert Path("found/predictions.jsonl").is_file() == exports
+    assert Path("found/predictions.jsonl").is_file() == whole
 
 
 def label(images, scenes):

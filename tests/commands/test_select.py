@@ -102,6 +102,7 @@ def test_all_that_a_checkpoint_has_seen_is_passed_over_even_if_saved_again(selec
     assert selection.passed_over["labelled"] == 12
 
 
+@pytest.mark.slow
 def test_so_is_the_data_of_the_run_that_it_started_from(select, frcnn_cli, shapes, best):
     x.put_coco(Path("later/labels.json"), Path("later"), PHOTOS[:4])
     training = ("experiment=smoke", "trainer.max_steps=1", "trainer.limit_val_batches=0", "logger=[]")
@@ -110,9 +111,10 @@ def test_so_is_the_data_of_the_run_that_it_started_from(select, frcnn_cli, shape
     assert chosen(select(ckpt_path="last")) == names(PHOTOS[4:])
 
 
-def test_an_export_knows_its_training_images_and_says_that_it_lacks_the_rest(select, shapes, best, capsys):
+def test_an_export_knows_its_images_and_says_that_it_lacks_their_near_copies(select, shapes, best, capsys):
     small = frcnn.export({"ckpt_path": best, "format": "weights", "out": "small.ckpt"})
-    shutil.copy(shapes / "train/train_0001.jpg", "photos/seen.jpg")
+    shutil.copy(shapes / "train/train_0001.jpg", "photos/trained.jpg")
+    shutil.copy(shapes / "val/val_0001.jpg", "photos/validated.jpg")
     assert chosen(select(ckpt_path=small)) == names(PHOTOS)
     assert "Name that in exclude=" in capsys.readouterr().out
 
@@ -197,7 +199,7 @@ def test_drafts_are_the_models_boxes_one_for_an_object(select, best):
     assert 0 < len(drafts["annotations"]) <= sum(counts) < sum(map(len, detector(sources, threshold=0)))
 
 
-@pytest.mark.parametrize("work", ["yolo/labels/p0.txt", "export.json"])
+@pytest.mark.parametrize("work", ["yolo/labels/p0.txt", pytest.param("export.json", marks=pytest.mark.slow)])
 def test_a_corrected_round_is_never_replaced(select, best, work):
     settings = {"ckpt_path": best, "labels": "yolo", "out": "round2"}
     select(**settings)

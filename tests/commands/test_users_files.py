@@ -33,6 +33,7 @@ COMMANDS = {
     "review": ("review", MODEL, DATA, "labels=coco", "out=out"),
     "predict-coco": (*PREDICT, f"source={PICTURE}", "labels=coco", "out=out"),
     "predict-voc": (*PREDICT, f"source={PICTURE}", "labels=voc", "out=out"),
+    "select": ("select", MODEL, "source=../new.png", "labels=coco", "out=out"),
     "predict-video": (*PREDICT, "source=../clip.mp4", "out=out"),
     "import": ("import", "source=../old.pth", "classes=[a,b,c]", "out=out/"),
     "export-torchvision": ("export", "ckpt_path=../untrained.ckpt", "format=torchvision", "out=out/"),
@@ -81,7 +82,11 @@ def refused(frcnn_cli):
 @pytest.fixture(params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in COMMANDS])
 def command(request, frcnn_cli, tmp_path, monkeypatch):
     """One of COMMANDS, in an empty working directory; an input that has to be made lies above that."""
-    if request.param == "predict-video":
+    more = []
+    if request.param == "select":
+        Image.radial_gradient("L").save("new.png")
+        more = [word for word in request.getfixturevalue("tiny_vit") if "vit.name" in word or "vit.file" in word]
+    elif request.param == "predict-video":
         write_clip(tmp_path / "clip.mp4")
     elif request.param == "import":
         torch.save(request.getfixturevalue("old_checkpoint")(), "old.pth")
@@ -89,7 +94,7 @@ def command(request, frcnn_cli, tmp_path, monkeypatch):
         untrained(tmp_path, "resnet18_fpn")
     Path("here").mkdir()
     monkeypatch.chdir("here")
-    yield COMMANDS[request.param]
+    yield (*COMMANDS[request.param], *more)
     for file in [*tmp_path.rglob("*.pth"), *tmp_path.rglob("*.ckpt")]:  # pytest would keep hundreds of megabytes
         file.unlink()
 

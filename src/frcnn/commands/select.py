@@ -32,7 +32,7 @@ Keys:
   count           how many to choose (30)
   out             the folder to write (default: a new one, runs/select)
   ckpt_path       best, last or a file: pass over the images that it has seen; runs_dir and run_dir say where to look
-  labels          a format of `frcnn predict`, such as yolo or coco: write that model's boxes as drafts to correct
+  labels          yolo, coco, voc, labelstudio or labelme: write that model's boxes as drafts to correct
   exclude         datasets or folders of images to pass over as well
   overwrite       true lets it replace an earlier choice in out, unless that has been labelled or changed
   every_n_frames  of a video, look at every Nth frame (default: two a second, and more of a short one)

@@ -24,6 +24,7 @@ REVISIONS = {
     "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
 }
 _HUB_FILE = "model.safetensors"
+_VIT_REMEDY = "model.vit.file=FILE, or train from scratch with model=resnet18_lite model.pretrained=false."
 _CLASSIFIERS = ("fc.", "head.", "classifier.")
 _RENAMED = {  # from the transformers library's names to the authors', in this order
     r"^(vit|dinov2|dinov2_with_registers)\.": "",
@@ -130,8 +131,7 @@ def _download_imagenet(name: str) -> Path:
     return _download(_timm_repository(name, "model.backbone", remedy), what="ImageNet weights", remedy=remedy)
 
 
-def download_vit(name: str) -> Path:
-    remedy = "model.vit.file=FILE, or train from scratch with model=resnet18_lite model.pretrained=false."
+def download_vit(name: str, *, remedy: str = _VIT_REMEDY) -> Path:
     repository = name if name in TRANSFORMERS_NETWORKS else _timm_repository(name, "model.vit.name", remedy)
     return _download(repository, what="transformer weights", remedy=remedy)
 

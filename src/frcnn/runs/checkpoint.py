@@ -54,6 +54,7 @@ class RunState:
     class_thresholds: dict[str, float] | None = None
     data_fingerprint: dict[str, str] = field(default_factory=dict)  # by split; empty unless frcnn trained the weights
     trained_on: str | None = None  # the images' keys, packed
+    validated_on: str | None = None  # likewise, so that `select` knows them after they have moved
     leak: str | None = None  # says how many validation images have their scene in train
     step: int = 0  # stored as Lightning's "global_step"
     cursor: Config | None = None  # the epochs done, and the images done of the next
@@ -79,9 +80,8 @@ class RunState:
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint's "frcnn" entry."""
-        unknown = [
-            name for name in ("requested", "data_fingerprint", "trained_on", "cursor") if not getattr(self, name)
-        ]
+        optional = ("requested", "data_fingerprint", "trained_on", "validated_on", "cursor")
+        unknown = [name for name in optional if not getattr(self, name)]
         stored = {name: value for name, value in vars(self).items() if name not in ("step", *unknown)}
         return {"format_version": FORMAT_VERSION, **stored}
 

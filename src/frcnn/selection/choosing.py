@@ -11,7 +11,7 @@ from frcnn.datasets.depth import PixelRange
 from frcnn.datasets.inspection import Inspector
 from frcnn.errors import UserError
 from frcnn.selection.coverage import choose
-from frcnn.selection.descriptions import Describer
+from frcnn.selection.descriptions import Describer, one_torch_thread
 from frcnn.selection.labelled import Labelled
 from frcnn.selection.pool import Candidate, Pool
 from frcnn.terminal import plural
@@ -47,7 +47,8 @@ def choose_images(pool: Pool, labelled: Labelled, settings: SelectSettings) -> C
     is_seen = [each in seen or (key and key in labelled.image_keys) for each, key in zip(checksums, keys, strict=True)]
     headers = map(inspector.headers.get, [*known, *places])
     areas = np.array([header.height * header.width if header else 0 for header in headers])
-    choice = choose(descriptions, np.array([True] * len(known) + is_seen, bool), areas, settings.count)
+    with one_torch_thread():
+        choice = choose(descriptions, np.array([True] * len(known) + is_seen, bool), areas, settings.count)
 
     passed_over = {
         "labelled": sum(map(bool, is_seen)) + choice.copies_of_labelled,

@@ -6,7 +6,7 @@ Shapes: I images, D the transformer's width.
 import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -20,9 +20,9 @@ from frcnn.config.settings import SelectSettings
 from frcnn.datasets.images import ImageError, read_pil_image
 from frcnn.datasets.inspection import Inspector
 from frcnn.files import user_cache
-from frcnn.hardware.devices import pick_device
+from frcnn.hardware.devices import choose_accelerator, pick_device
 from frcnn.model.feature_store import FeatureStore
-from frcnn.model.pretrained import load_vit
+from frcnn.model.pretrained import download_vit, load_vit
 from frcnn.model.vit import ViT
 from frcnn.ops.machine import usable_cores
 from frcnn.terminal import Bar
@@ -46,13 +46,20 @@ class Describer:
 
     def __init__(self, settings: SelectSettings, inspector: Inspector) -> None:
         """`inspector` has opened every file that is to come."""
-        self._device, self._inspector = pick_device(settings.trainer.accelerator), inspector
-        self._vit = ViT(settings.model.vit.name, cell=_CELL, tuned=True).eval()
-        load_vit(self._vit, settings.model.vit.file)
+        accelerator = settings.trainer.accelerator
+        if settings.labels:  # loading the model has said what `auto` chose
+            accelerator, _ = choose_accelerator(accelerator, 1)
+        self._device, self._inspector = pick_device(accelerator), inspector
+        name, file = settings.model.vit.name, settings.model.vit.file
+        self._vit = ViT(name, cell=_CELL, tuned=True).eval()
+        load_vit(self._vit, file or str(download_vit(name, remedy="model.vit.file=FILE.")))
         folder, limit = Path(settings.cache.dir or user_cache() / "features"), int(settings.cache.max_gb * 1e9)
         self._store = FeatureStore(folder, limit=limit, vit=self._vit.to(self._device)) if limit else None
         self._width = self._vit.network.embed_dim
         self.pixel_range = inspector.pixel_range(inspector.headers)
+        # Each core takes an image of its own.
+        largest = max((header.height * header.width for header in inspector.headers.values()), default=1)
+        self._threads = max(1, min(torch.get_num_threads(), usable_cores(), _MOST_THREADS, _PIXELS_AT_ONCE // largest))
         self._checksums: list[str] = []
         self._records = bytearray()
 
@@ -64,36 +71,24 @@ class Describer:
     def add(self, images: Iterable[tuple[T, Path | Image.Image]], bar: Bar) -> tuple[list[T], dict[T, str]]:
         """Each image comes with a tag. Returns the tags of those that were added, and the faults of the others."""
         added, faults = [], {}
-        for tag, future in self._in_threads(images):
-            try:
-                checksum, record = future.result()
-            except ImageError as error:
-                faults[tag] = str(error)
-            else:
-                added.append(tag)
-                self._checksums.append(checksum)
-                self._records += record.numpy().data
-            bar.advance()
+        with one_torch_thread(), ThreadPoolExecutor(self._threads) as pool:
+            jobs = ((tag, pool.submit(self._describe, image)) for tag, image in images)
+            for tag, job in _held_back(jobs, 2 * self._threads):
+                try:
+                    checksum, record = job.result()
+                except ImageError as error:
+                    faults[tag] = str(error)
+                else:
+                    added.append(tag)
+                    self._checksums.append(checksum)
+                    self._records += record.numpy().data
+                bar.advance()
         return added, faults
 
     def descriptions(self) -> Descriptions:
         layout = [("features", np.float16, self._width), ("thumbnails", np.uint8, (THUMBNAIL, THUMBNAIL, 3))]
         records = np.frombuffer(self._records, np.dtype(layout))
         return Descriptions(self._checksums, records["features"], records["thumbnails"])
-
-    def _in_threads(
-        self, images: Iterable[tuple[T, Path | Image.Image]]
-    ) -> Iterator[tuple[T, Future[tuple[str, Tensor]]]]:
-        """An image for each core: so small an input is no work to share."""
-        largest = max((header.height * header.width for header in self._inspector.headers.values()), default=1)
-        threads = max(1, min(torch.get_num_threads(), usable_cores(), _MOST_THREADS, _PIXELS_AT_ONCE // largest))
-        pending: deque[tuple[T, Future[tuple[str, Tensor]]]] = deque()
-        with _one_torch_thread(), ThreadPoolExecutor(threads) as pool:
-            for tag, image in images:
-                pending.append((tag, pool.submit(self._describe, image)))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft()
-            yield from pending
 
     def _describe(self, image: Path | Image.Image) -> tuple[str, Tensor]:
         """A file that the cache knows is not decoded."""
@@ -126,6 +121,16 @@ class Describer:
         return torch.cat([features.half().cpu().view(torch.uint8), torch.from_numpy(thumbnail).flatten()])
 
 
+def _held_back(items: Iterable[T], count: int) -> Iterator[T]:
+    """The same items, each once `count` more have been made."""
+    waiting: deque[T] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > count:
+            yield waiting.popleft()
+    yield from waiting
+
+
 def _file_checksum(file: Path) -> str:
     try:
         with file.open("rb") as stream:
@@ -135,7 +140,8 @@ def _file_checksum(file: Path) -> str:
 
 
 @contextmanager
-def _one_torch_thread() -> Iterator[None]:
+def one_torch_thread() -> Iterator[None]:
+    """For small operations, at each of which threads would wait for each other: on a busy machine, for long."""
     outer = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -31,7 +31,8 @@ class Labelled:
     def add_checkpoint(self, file: Path) -> None:
         """Its data, and that of the runs whose weights it started from."""
         states = list(_lineage(file))
-        self.image_keys.update(key for state in states for key in unpack_keys(state.trained_on or ""))
+        for state in states:
+            self.image_keys.update(unpack_keys(state.trained_on or ""), unpack_keys(state.validated_on or ""))
         datasets = [with_moved_paths(state.config, state.started_in)["data"] for state in states if _names_data(state)]
         if not datasets:
             terminal.warn(f"{shell.short_path(file)} does not say where its data is. Name that in exclude=FOLDER.")
@@ -47,7 +48,7 @@ class Labelled:
             except UserError as error:
                 terminal.warn(
                     f"the data behind {shell.short_path(file)} cannot be read: {first_line(error)}\n"
-                    "Its validation images, and any that were saved again, may be chosen. Name it in exclude=FOLDER."
+                    "Only exact copies of its images are passed over. For near copies too, name it in exclude=FOLDER."
                 )
 
     def add_excluded(self, place: Path) -> None:

@@ -34,7 +34,7 @@ class RoundFolder:
         self, out: OutputFolder, sources: Sequence[Source], labels: str | None, detector: Detector | None
     ) -> None:
         """Refuses now if `out` is in use."""
-        self._out = out
+        self._out, self._task = out, "Drafting" if detector else "Copying"
         self._earlier_round()
         out.claim(out.path / SELECTED, out.path / SHEET)
         self._writer = LabelWriter(out, sources, labels, detector.card if detector else None)
@@ -50,7 +50,7 @@ class RoundFolder:
         for file in self._earlier_round():  # asked again, since choosing takes a while
             self._out.remove(file)
         copies, shown = {}, dict.fromkeys(list(lines)[:_MOST_SHOWN], "")
-        with terminal.Bar("Writing", total=len(lines)) as bar:
+        with terminal.Bar(self._task, total=len(lines)) as bar:
             for candidate, image, found in images:
                 file = self._writer.add(candidate.source, candidate.frame, image, found)
                 drafts = None if found is None else len(found)

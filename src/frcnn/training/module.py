@@ -197,6 +197,7 @@ class DetectorModule(LightningModule):
         self.state.data_fingerprint = {name: split.fingerprint() for name, split in dataset.splits.items()}
         self.state.leak = str(dataset.leaks["val"]) if "val" in dataset.leaks else None
         self.state.trained_on = pack_keys(dataset.image_keys["train"], dataset.trained_on_before)
+        self.state.validated_on = pack_keys(dataset.image_keys.get("val", ()))
         self._peak_rate = scale_rates(self.trainer.optimizers[0], self.settings.optim.lr)
         if self.device.type == "cpu":
             self._open_feature_store()  # a GPU computes features quicker than it reads them
