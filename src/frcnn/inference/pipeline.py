@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -68,17 +67,8 @@ class Pipeline(nn.Module):
         return self.batch([image])[0]
 
     def batch(self, images: Sequence[Tensor]) -> list[Detections]:
-        """Only images of one size after resizing share a pass, since padding would change what is found."""
-        device, resized = next(self.parameters()).device, [self.resize(image) for image in images]
-        by_size = defaultdict(list)
-        for row, image in enumerate(resized):
-            by_size[image.shape].append(row)
-        found: dict[int, Detections] = {}
-        for rows in by_size.values():
-            sizes = [(images[row].shape[1], images[row].shape[2]) for row in rows]
-            detections = detect_within_memory(self.model, [resized[row].to(device) for row in rows], sizes)
-            found.update(zip(rows, detections, strict=True))
-        return [Detections(*(field.cpu() for field in found[row])) for row in range(len(images))]
+        device, sizes = next(self.parameters()).device, [(image.shape[1], image.shape[2]) for image in images]
+        return detect_within_memory(self.model, [self.resize(image).to(device) for image in images], sizes)
 
 
 def detect_within_memory(model: FasterRCNN, images: list[Tensor], output_sizes: list[Size]) -> list[Detections]:

@@ -15,6 +15,7 @@ from frcnn.datasets.dataset import Dataset
 from frcnn.hardware.devices import devices_of
 from frcnn.inference.pipeline import build_model, build_resize
 from frcnn.model.detector import FasterRCNN
+from frcnn.model.padding import Buckets
 from frcnn.model.structures import Piece, Target
 from frcnn.training.derive import derive_settings, typical_size
 
@@ -22,7 +23,7 @@ _WITH_VALIDATION = 1.25
 # Upper bounds on the tensors that are alive at once in a float32 step of experiment=accurate. A test measures them.
 _STATE_BYTES = 420 * 2**20  # weights, average, gradients and momentum
 _IMAGE_BYTES, _PIXEL_BYTES = 16 * 2**20, 220
-_CANVAS_STEP = 128  # padding to a fixed shape adds less than this to a side
+_CANVAS_MULTIPLE = 32
 
 
 def step_bytes(settings: TrainSettings, train: Catalog, batch_size: int) -> int:
@@ -30,10 +31,14 @@ def step_bytes(settings: TrainSettings, train: Catalog, batch_size: int) -> int:
     model, tile = settings.model, settings.data.tile
     resize = Resize(max([model.min_size, *settings.data.augment.min_sizes]), model.max_size)
     sizes = np.unique(train.sizes, axis=0).tolist() if tile is None else [(tile, tile)]
-    canvas = np.max([resize.size_for(*size) for size in sizes], axis=0)
-    pixels = math.prod(_CANVAS_STEP * math.ceil(side / _CANVAS_STEP) for side in canvas)
+    largest = torch.empty(3, *np.max([resize.size_for(*size) for size in sizes], axis=0).tolist(), device="meta")
+    pixels = math.prod(_buckets(settings).canvas_for([largest]))
     pictures = 4 if settings.data.augment.mosaic else 1  # the transformer looks at each, and its share is the largest
     return _STATE_BYTES + batch_size * (_IMAGE_BYTES + _PIXEL_BYTES * pixels * pictures)
+
+
+def _buckets(settings: TrainSettings) -> Buckets:
+    return Buckets(settings.model.min_size, settings.model.max_size, _CANVAS_MULTIPLE)
 
 
 def needed_seconds(runs: Sequence[TrainSettings], dataset: Dataset) -> Iterator[float]:
@@ -62,10 +67,13 @@ def _run_seconds(settings: TrainSettings, dataset: Dataset, model: FasterRCNN) -
     half = torch.float16 if precision == "16-mixed" else torch.bfloat16
 
     def step(count: int) -> torch.Tensor:
-        batch = [image.clone() for _ in range(count)]
+        batch = [image] * count, [target] * count, [[Piece.whole(image)]] * count
+        generator = torch.Generator(device)
         with torch.autocast(device.type, half, enabled=precision.endswith("mixed")):
-            pieces = [[Piece.whole(each)] for each in batch]
-            losses = model.losses(batch, [target] * count, pieces, generator=torch.Generator(device))
+            if device.type == "cuda":
+                losses = model.losses(_buckets(settings).padded(*batch), generator=generator)
+            else:
+                losses = model.losses(*batch, generator=generator)
         loss = torch.stack([*losses.values()]).sum()
         loss.backward()
         return loss.detach()
