@@ -6,6 +6,7 @@ machine may hand the memory that stock has freed back to its host, and getting i
 """
 
 import argparse
+import json
 import multiprocessing
 import platform
 import resource
@@ -24,6 +25,7 @@ from benchmarks.contenders import KINDS, Batch, Contender, train_config
 from frcnn.data.samples import EvalSamples
 from frcnn.data.transforms import Resize
 from frcnn.datasets.dataset import open_dataset
+from frcnn.hardware.devices import total_memory
 from frcnn.ops.machine import usable_cores
 from frcnn.terminal import table
 
@@ -64,11 +66,11 @@ def train_briefly(case: Case) -> None:
     batches, classes = case.batches(case.training_steps, min_size=320)
     torch.manual_seed(0)
     start = assemble(train_config(f"model={case.preset}")["model"], classes, load_pretrained=True).state_dict()
-    contender = Contender("frcnn", case.preset, 320, start, torch.device(case.device))
+    contender = Contender("frcnn", case.preset, 320, start, torch.device(case.device), mixed=False)
     contender.optimizer = torch.optim.AdamW(contender.optimizer.param_groups[0]["params"], fused=True)
     for step, batch in enumerate(batches, 1):
         contender.optimizer.param_groups[0]["lr"] = 2e-4 * min(1, step / 10)
-        contender.train(batch)
+        contender.train(contender.load(batch))
     case.cache.mkdir(parents=True, exist_ok=True)
     torch.save(
         {name: tensor.cpu().contiguous() for name, tensor in contender.model.state_dict().items()}, case.weights_file()
@@ -80,8 +82,12 @@ def serve(pipe: Connection, kind: str, case: Case, steps: int) -> None:
     torch.set_num_threads(usable_cores())
     torch.manual_seed(0)
     device = torch.device(case.device)
-    contender = Contender(kind, case.preset, case.min_size, torch.load(case.weights_file(), weights_only=True), device)
-    batches, _ = case.batches(steps)
+    weights = torch.load(case.weights_file(), weights_only=True)
+    contender = Contender(kind, case.preset, case.min_size, weights, device, mixed=case.autocast)
+    del weights
+    batches = [contender.load(batch) for batch in case.batches(steps)[0]]
+    if device.type == "cuda":  # a turn's first step has the second's shapes, for which cuDNN has then made its plans
+        batches[::2] = batches[1::2]
     pipe.send(0)
     while request := pipe.recv():
         work, step = request
@@ -94,8 +100,7 @@ def serve(pipe: Connection, kind: str, case: Case, steps: int) -> None:
             pipe.send(counter.get_total_flops())
         else:
             start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
-            with torch.autocast(device.type, enabled=case.autocast):
-                getattr(contender, work)(batches[step])
+            getattr(contender, work)(batches[step])
             if device.type == "cuda":
                 torch.cuda.synchronize()
             after = resource.getrusage(resource.RUSAGE_SELF)
@@ -103,13 +108,16 @@ def serve(pipe: Connection, kind: str, case: Case, steps: int) -> None:
             pipe.send(Step(time.perf_counter() - start, user + kernel, kernel))
 
 
-def compare(case: Case, kinds: list[str], rounds: int, clock: str) -> str:
+def compare(case: Case, kinds: list[str], rounds: int, clock: str) -> tuple[str, float]:
+    """The table, and how many times as fast as stock's our training step is."""
     context = multiprocessing.get_context("spawn")
     if not case.weights_file().exists():
         print(f"Training {case.preset} for {case.training_steps} steps, once, into {case.weights_file()}", flush=True)
         trainer = context.Process(target=train_briefly, args=(case,))
         trainer.start()
         trainer.join()
+        if trainer.exitcode:
+            sys.exit("That failed, so there is nothing to time.")
     pipes = {}
     for kind in kinds:
         pipes[kind], far_end = context.Pipe()
@@ -133,10 +141,13 @@ def compare(case: Case, kinds: list[str], rounds: int, clock: str) -> str:
     for pipe in pipes.values():
         pipe.send(None)
 
+    def gains(kind: str, work: str) -> list[float]:
+        turns = zip(steps[work]["stock"], steps[work][kind], strict=True)
+        return [getattr(theirs, clock) / getattr(ours, clock) for theirs, ours in turns]
+
     def figures(kind: str, work: str) -> list[str]:
-        stock, own = ([getattr(step, clock) for step in steps[work][each]] for each in ("stock", kind))
-        ratios, median = [theirs / ours for theirs, ours in zip(stock, own, strict=True)], statistics.median(own)
-        in_kernel = statistics.median(step.kernel / step.cpu for step in steps[work][kind])
+        ratios, median = gains(kind, work), statistics.median(getattr(step, clock) for step in steps[work][kind])
+        in_kernel = statistics.median(step.kernel / max(step.cpu, 1e-9) for step in steps[work][kind])
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.1f}-{max(ratios):.1f})"
         return [f"{median:.3f}", ratio, f"{flops[work] / median / 1e9:.0f}", f"{in_kernel:.0%}"]
 
@@ -152,7 +163,8 @@ def compare(case: Case, kinds: list[str], rounds: int, clock: str) -> str:
         "in kernel",
         "peak MB",
     ]
-    return table(header, [[k, *figures(k, "train"), *figures(k, "infer"), f"{memory[k]:.0f}"] for k in kinds])
+    rows = [[kind, *figures(kind, "train"), *figures(kind, "infer"), f"{memory[kind]:.0f}"] for kind in kinds]
+    return table(header, rows), statistics.median(gains("frcnn", "train"))
 
 
 def peak_gflops(device: str) -> float:
@@ -181,21 +193,28 @@ def main() -> None:
     parser.add_argument("--clock", choices=["wall", "cpu"], default="wall", help="cpu suits one core of a busy machine")
     parser.add_argument("--training-steps", type=int, default=100, help="of the weights that all contenders get")
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmarks"), help="where trained weights are kept")
+    parser.add_argument("--out", type=Path, help="a JSON file for each case's ratio of training steps")
     options = parser.parse_args()
-    usual = ["resnet18_fpn:320:2", "resnet50_fpn:600:2"] if options.device == "cpu" else ["resnet50_fpn:800:8"]
+    usual = ["resnet18_fpn:320:2", "resnet50_fpn:600:2"]
+    if options.device == "cuda":  # all contenders hold their memory at once
+        usual = [f"resnet50_fpn:800:{8 if total_memory(torch.device('cuda', 0)) > 20 * 2**30 else 2}"]
 
     torch.set_num_threads(usable_cores())
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {usable_cores()} threads"
     name = torch.cuda.get_device_name() if options.device == "cuda" else cpu
     print(f"{name}, torch {torch.__version__}, peak {peak_gflops(options.device):.0f} GFLOP/s", flush=True)
     print("GFLOP/s is stock's work for a step over each contender's time, so skipped work counts as done.", flush=True)
-    for preset, size, batch in (case.split(":") for case in options.cases or usual):
+    ratios = {}
+    for case in options.cases or usual:
+        preset, size, batch = case.split(":")
         settings = options.device, options.autocast, options.data, options.cache, options.training_steps
         kinds = list(dict.fromkeys(["stock", *options.against, "frcnn"]))
-        print(
-            f"\n{compare(Case(preset, int(size), int(batch), *settings), kinds, options.rounds, options.clock)}",
-            flush=True,
+        shown, ratios[case] = compare(
+            Case(preset, int(size), int(batch), *settings), kinds, options.rounds, options.clock
         )
+        print(f"\n{shown}", flush=True)
+    if options.out:
+        options.out.write_text(json.dumps(ratios), "utf-8")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torchvision.ops import nms
 
+import frcnn
 from frcnn.model.structures import Target
+from frcnn.ops.nms import nms_mask
 from tests.model.conftest import batch, build, settings  # noqa: F401 (fixtures)
 from tests.ops.test_roi_align import pool, scene, stock_pool
 
@@ -21,6 +24,27 @@ def test_roi_align(sampling_ratio, count):
     grad = torch.randn_like(stock)
     grads = [torch.autograd.grad(output, levels, grad) for output in (ours, stock)]
     torch.testing.assert_close(*grads, atol=2e-4, rtol=2e-4)
+
+
+def test_nms_as_a_mask():
+    generator = torch.Generator().manual_seed(0)
+    corners, sides = 300 * torch.rand(500, 2, generator=generator), 20 + 60 * torch.rand(500, 2, generator=generator)
+    boxes = torch.cat([corners, corners + sides], 1).to("cuda")
+    [kept] = nms_mask(boxes[None], torch.ones(1, 500, dtype=torch.bool, device="cuda"), 0.7)
+    assert kept.nonzero().flatten().tolist() == nms(boxes, torch.linspace(1, 0, 500, device="cuda"), 0.7).tolist()
+
+
+@pytest.mark.parametrize("tile", [0, 48])
+def test_a_batch_on_the_gpu_finds_what_the_cpu_does(trained_run, monkeypatch, tile):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    images = list(torch.randint(256, (5, 3, 70, 110), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)))
+    on_gpu, on_cpu = (
+        frcnn.Detector.load(trained_run / "checkpoints/best.ckpt", device=each) for each in ("auto", "cpu")
+    )
+    assert (on_gpu.device.type, on_gpu.batch_size) == ("cuda", 8)
+    for together, alone in zip(*(each(images, threshold=0, tile=tile) for each in (on_gpu, on_cpu)), strict=True):
+        torch.testing.assert_close(together.scores[:3], alone.scores[:3], atol=1e-3, rtol=0)
+        assert torch.cdist(together.boxes[:1], alone.boxes).min() < 0.1  # scores are so close that two may swap
 
 
 @pytest.mark.parametrize("preset", ["resnet18_fpn", "resnet50_c4"])
