@@ -217,7 +217,7 @@ def predict(report: Report, section: Section) -> None:
 
     write_shapes(report.scratch / "images", counts={"test": 10}, size=192)
     keys = [shell.override("source", report.scratch / "images"), shell.override("out", report.scratch / "found")]
-    report.frcnn(section, "predict", "ckpt_path=last", report.runs("moved"), *keys, shows="found|auto chose")
+    report.frcnn(section, "predict", "ckpt_path=last", report.runs("moved"), *keys, shows="^Images:|auto chose")
 
 
 def export(report: Report, section: Section) -> None:
