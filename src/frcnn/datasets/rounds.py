@@ -83,8 +83,8 @@ def _replace_copies(
     np.maximum.at(earlier, groups[~is_new], sides[~is_new])
     is_copy = is_new & (earlier[groups] != Side.LEFT_OUT)
     is_replaced = ~is_new & np.isin(groups, groups[is_copy])
-    copies = {groups[row]: files[row] for row in np.flatnonzero(is_copy)}
-    for row in np.flatnonzero(is_replaced):
+    copies = {groups[row]: files[row] for row in np.flatnonzero(is_copy).tolist()}
+    for row in np.flatnonzero(is_replaced).tolist():
         findings.add(Kind.RELABELLED_IMAGE, copies[groups[row]], f"replaces {files[row]} in {Side(sides[row]).split}")
     return np.select([is_copy, is_replaced], [earlier[groups], Side.LEFT_OUT], sides), is_copy
 
@@ -98,7 +98,7 @@ def _follow_scenes(
     """
     leaders = _earlier_of_scene(sides, is_new, scenes)
     followed = sides.copy()
-    for row in np.flatnonzero(is_new & (leaders >= 0) & (sides <= Side.HELD_OUT)):
+    for row in np.flatnonzero(is_new & (leaders >= 0) & (sides <= Side.HELD_OUT)).tolist():
         side = Side(sides[leaders[row]])
         detail = f"like {files[leaders[row]]} in {side.split}"
         followed[row] = side if side <= Side.HELD_OUT else Side.LEFT_OUT

@@ -27,7 +27,7 @@ def tune_process() -> None:
 def load_detector(file: Path, settings: RunsModel, backbone: nn.Module | None = None) -> Detector:
     tune_process()
     accelerator = settings.trainer.accelerator
-    options = settings.model_changes | {"agnostic_nms": settings.uses_agnostic_nms}
+    options: Config = settings.model_changes | {"agnostic_nms": settings.uses_agnostic_nms}
     if is_onnx(file):  # whether PyTorch finds a GPU says nothing about ONNX Runtime
         return Detector.load(file, device=accelerator.replace("gpu", "cuda"), **options)
     backbone = backbone_of(file, settings.backbone) if backbone is None else backbone

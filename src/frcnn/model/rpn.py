@@ -199,8 +199,8 @@ class RPN(nn.Module):
         usable = has_sides(boxes, 1e-3) & (logits.sigmoid() >= self.score_floor)
         logits = torch.where(usable, logits, -torch.inf)
         if static and counts.before_nms <= MOST_BOXES:
-            kept = nms_mask(_by_level(boxes, levels), _by_level(usable, levels), self.nms_iou).chunk(len(levels))
-            kept = [mask[:, : level.stop - level.start] for mask, level in zip(kept, levels, strict=True)]
+            masks = nms_mask(_by_level(boxes, levels), _by_level(usable, levels), self.nms_iou).chunk(len(levels))
+            kept = [mask[:, : level.stop - level.start] for mask, level in zip(masks, levels, strict=True)]
             logits = torch.where(torch.cat(kept, 1), logits, -torch.inf)
         else:
             logits = torch.cat([self._after_nms(boxes[:, level], logits[:, level], images) for level in levels], 1)

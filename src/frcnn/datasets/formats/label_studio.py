@@ -144,7 +144,7 @@ def _full_task(task: dict[str, Any]) -> _Task:
     """With its best annotation: the ground truth, or else the latest. Predictions count only in our own file."""
     annotations = task.get("annotations", task.get("completions"))
     is_draft = annotations is None  # Label Studio exports a list, also for a task that nobody has finished
-    if is_draft:
+    if annotations is None:
         predictions = (each for each in task.get("predictions") or () if isinstance(each, dict))
         annotations = [each for each in predictions if each.get("model_version") == OUR_MODEL]
     done = [each for each in annotations if not each.get("was_cancelled") and not each.get("skipped")]

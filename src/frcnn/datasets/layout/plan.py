@@ -117,7 +117,7 @@ def _layouts(config: dict[str, Any], findings: Findings) -> list[Layout]:
     """
     roots = [absolute(str(root)) for root in listed(config["root"])]
     folders = {each: [root for root in roots if existing_path(each, root)] for each in listed(config.get("images"))}
-    configs = [
+    configs: list[dict[str, Any]] = [
         config | {"root": root, "images": [each for each, owners in folders.items() if root in owners or not owners]}
         for root in roots
     ]
