@@ -68,6 +68,7 @@ def test_resume_is_exact_whenever_losses_are_read_and_without_the_cache(unbroken
     assert unbroken.curve("train/loss") == {4: run.curve("train/loss")[4]}
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_static_and_dynamic_steps(new_run, tiny_vit):
     run, rates = new_run(*tiny_vit, "ema.decay=0.9", "trainer.max_steps=3", "trainer.limit_val_batches=0"), []
     hooks = {"on_before_optimizer_step": lambda _, optimizer: rates.append(optimizer.param_groups[0]["lr"])}
@@ -96,7 +97,9 @@ def float16():
     return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))]
 
 
-@pytest.mark.parametrize(("optim", "scaled"), [("muon", False), ("sgd", False), ("muon", True), slow("adamw", True)])
+@pytest.mark.parametrize(
+    ("optim", "scaled"), [("muon", False), slow("sgd", False), ("muon", True), slow("adamw", True)]
+)
 def test_a_loss_that_is_not_finite_changes_nothing_and_names_its_image(seven_images, optim, scaled):
     seen = {}
 
@@ -159,6 +162,7 @@ def test_a_padded_batch_reads_like_its_samples(seven_images, tiny_vit):
     )
 
 
+@pytest.mark.slow
 def test_the_loader_pads_and_the_progress_line_shows_the_mean_of_what_was_read(new_run):
     run, batches = new_run(*STATIC, "trainer.max_steps=3", "trainer.limit_val_batches=0", "data.num_workers=1"), []
     output = run.start(on_train_batch_start=lambda _, batch, __: batches.append(type(batch)))

@@ -414,7 +414,7 @@ class DetectorModule(LightningModule):
         """Without autocast, so that the scores are those of `frcnn eval`."""
         with torch.autocast(self.device.type, enabled=False):
             # On a CPU an image on its own is no slower, and its last bits do not depend on the number of ranks.
-            parts = [[sample] for sample in batch] if self.device.type == "cpu" else [batch]
+            parts: list[Batch] = [[sample] for sample in batch] if self.device.type == "cpu" else [batch]
             found = [each._replace(features=torch.empty(0)) for part in parts for each in self._detections(part)]
             losses = [self._validation_loss(sample) if with_loss else None for sample in batch]
         return [*map(Validated, [sample.index for sample in batch], found, losses)]
