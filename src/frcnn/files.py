@@ -44,6 +44,14 @@ def head(file: Path, size: int = 4096) -> bytes:
     return b""
 
 
+def ledger_entries(folder: Path) -> Iterator[tuple[str, str]]:
+    """The name and the checksum of each file that we wrote below it, oldest first."""
+    for line in head(folder / LEDGER, -1).splitlines()[1:]:
+        with suppress(ValueError, TypeError):  # a full disk may have cut the last line
+            name, checksum = json.loads(line)
+            yield str(name), str(checksum)
+
+
 def starts_with(file: Path, start: bytes) -> bool:
     return head(file, len(start)) == start
 

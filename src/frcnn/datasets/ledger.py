@@ -1,12 +1,10 @@
 """Which label files frcnn wrote, and whether someone has changed them since. runs/outputs.py keeps the ledger."""
 
 import hashlib
-import json
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 
-from frcnn.files import LEDGER, head
+from frcnn.files import head, ledger_entries
 
 _DRAFTING = ("predictions.jsonl", "selected.jsonl")  # what `predict` and `select` write beside their drafts
 _DEEPEST = 4  # folders from a label file up to `out`, as in yolo/labels/train/classes.txt
@@ -31,18 +29,16 @@ class Ledgers:
     def _entry(self, file: Path) -> tuple[dict[str, set[str]], str]:
         for out in file.parents[:_DEEPEST]:
             if out not in self._checksums:
-                self._checksums[out] = _read(out / LEDGER)
+                self._checksums[out] = _read(out)
             if self._checksums[out]:
                 return self._checksums[out], file.relative_to(out).as_posix()
         return {}, ""
 
 
-def _read(ledger: Path) -> dict[str, set[str]]:
+def _read(out: Path) -> dict[str, set[str]]:
     checksums = defaultdict(set)
-    for line in head(ledger, -1).splitlines()[1:]:
-        with suppress(ValueError, TypeError):  # a full disk may have cut the last line
-            name, checksum = json.loads(line)
-            checksums[name].add(str(checksum))
+    for name, checksum in ledger_entries(out):
+        checksums[name].add(checksum)
     return checksums
 
 

@@ -14,7 +14,7 @@ from typing import BinaryIO
 from frcnn import shell
 from frcnn.config.settings import FindsRun, WritesOut
 from frcnn.errors import RunError, UserError
-from frcnn.files import LEDGER, explained_write, replacing, starts_with, write_file
+from frcnn.files import LEDGER, explained_write, ledger_entries, replacing, starts_with, write_file
 from frcnn.runs.checkpoint import is_resumable
 
 _LEDGER_HEADER = b"# The files that frcnn wrote here, with their checksums. It replaces no others.\n"
@@ -170,10 +170,8 @@ class OutputFolder:
         checksums: dict[str, set[str]] = defaultdict(set)
         if not _is_ledger(self.path / LEDGER):
             return checksums
-        for line in (self.path / LEDGER).read_bytes().splitlines()[1:]:
-            with suppress(ValueError, TypeError):  # a full disk may have cut the last line
-                name, checksum = json.loads(line)
-                checksums[name] = checksums[name] - {_GROWING} | {checksum}
+        for name, checksum in ledger_entries(self.path):
+            checksums[name] = checksums[name] - {_GROWING} | {checksum}
         return checksums
 
     def _record(self, file: Path, checksum: str) -> None:

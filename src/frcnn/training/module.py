@@ -39,7 +39,7 @@ from frcnn.training import resume
 from frcnn.training.datamodule import DetectionDataModule, Inputs
 from frcnn.training.ema import new_average, update_average
 from frcnn.training.loggers import log_settings
-from frcnn.training.losses import Step, UnreadLosses
+from frcnn.training.losses import Step, UnreadLosses, divergence, mean_over_ranks
 from frcnn.training.module_keys import ModuleKeys, pack_model_state, unpack_model_state
 from frcnn.training.optim import (
     RunLength,
@@ -283,10 +283,8 @@ class DetectorModule(LightningModule):
         for step, by_rank in self._unread.read():
             for rank, terms in enumerate(by_rank):
                 if broken := [f"{name} = {value}" for name, value in terms.items() if not math.isfinite(value)]:
-                    raise self._divergence_at(step, f"the loss ({', '.join(broken)}) is", rank)
-            for name in by_rank[0]:
-                weighted = (terms[name] * weight for terms, weight in zip(by_rank, step.rank_weights, strict=True))
-                step.losses[name] = sum(weighted) / len(by_rank)
+                    raise divergence(step, f"the loss ({', '.join(broken)}) is", self.data, self.settings, rank)
+            step.losses.update(mean_over_ranks(by_rank, step.rank_weights))
             self.state.losses = (self.state.losses[0] + sum(step.losses.values()), self.state.losses[1] + 1)
             self.recent_losses.append(step.losses)
 
@@ -360,23 +358,7 @@ class DetectorModule(LightningModule):
         """The error for a latest batch after which `what` is not finite."""
         if self.latest is None:
             return UserError(f"{what} not finite in the checkpoint.\nResume from an earlier one.")
-        return self._divergence_at(self.latest, what)
-
-    def _divergence_at(self, step: Step, what: str, rank: int | None = None) -> UserError:
-        batches = self.data.batches
-        indices = next(batches.batches_from(step.start))
-        files = [
-            str(self.data.train.path(batches.picture(index)))
-            for index in (indices if rank is None else batches.share(indices, rank))
-        ]
-        half = ", or trainer.precision=32-true" if str(self.trainer.precision).startswith("16") else ""
-        return UserError(
-            f"training diverged at step {step.number}: {what} not finite "
-            f"(learning rate {step.rate:.3g}). Nothing from this step was saved.\n"
-            f"Images: {', '.join(files)}\n"
-            f"Try a lower optim.lr (now {self.settings.optim.lr:g}) or more optim.warmup_steps{half}. "
-            "`frcnn check` audits the labels."
-        )
+        return divergence(self.latest, what, self.data, self.settings)
 
     def _set_rate(self, *, on_device: bool = False) -> float:
         optimizer, step = self.trainer.optimizers[0], self.global_step

@@ -1,10 +1,8 @@
 """One walk over a dataset's folder. Paths are plain text here, since there may be millions."""
 
-import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +10,7 @@ from pathlib import Path
 from frcnn.datasets.images import is_image_name
 from frcnn.datasets.vocabulary import is_dataset_part
 from frcnn.errors import UserError
-from frcnn.files import LEDGER
+from frcnn.files import LEDGER, ledger_entries
 
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 MAX_DEPTH = 12
@@ -103,12 +101,7 @@ def _is_no_data(folder: Path, names: list[str], has_ledger: bool) -> bool:
 
 def _listed_outputs(folder: Path) -> set[str]:
     """The files and sub-folders that the folder's ledger lists."""
-    names = set()
-    with suppress(OSError):
-        for line in (folder / LEDGER).read_bytes().splitlines()[1:]:
-            with suppress(ValueError, TypeError, LookupError):  # a full disk may have cut the last line
-                names.add(str(json.loads(line)[0]).partition("/")[0])
-    return names
+    return {name.partition("/")[0] for name, _ in ledger_entries(folder)}
 
 
 def stem_of(name: str) -> str:
