@@ -22,9 +22,20 @@ from frcnn.config.keys import flatten
 from frcnn.data.sampler import Cursor, TrainBatches
 from frcnn.training.resume import resume_loops
 
+FOREACH = {  # the other operand, and what 2 becomes
+    "_foreach_add_": ([[torch.tensor(4.0)]], 6),
+    "_foreach_copy_": ([[torch.tensor(4.0)]], 4),
+    "_foreach_div_": ([torch.tensor(4.0)], 0.5),
+    "_foreach_lerp": ([[torch.tensor(4.0)], 0.25], 2.5),
+    "_foreach_lerp_": ([[torch.tensor(4.0)], 0.25], 2.5),
+    "_foreach_mul_": ([torch.tensor(4.0)], 8),
+    "_foreach_sub": ([[torch.tensor(4.0)]], -2),
+    "_foreach_sub_": ([[torch.tensor(4.0)]], -2),
+}
 WATCHED = {
+    *FOREACH,
     *("_internal", "_batches_that_stepped", "_wandb_init", "_experiment", "_run_id", "_mlflow_client"),
-    *("_iterator", "_shutdown_workers", "_foreach_lerp_", "_linear_pointwise", "_metadata"),
+    *("_iterator", "_shutdown_workers", "_linear_pointwise", "_metadata"),
     *("_broadcast_sigterm_tensor", "_check_help"),
 }
 PYTHONS_OWN = {"_exit", "_replace", "_asdict", "_fields", "_make"}
@@ -111,10 +122,12 @@ def test_a_loaders_workers_can_be_ended():
     assert not any(worker.is_alive() for worker in iterator._workers)
 
 
-def test_the_fused_average_is_a_lerp():
-    old = [torch.zeros(2)]
-    torch._foreach_lerp_(old, [torch.ones(2)], 0.25)
-    assert old[0].tolist() == [0.25, 0.25], "training/ema.py relies on it"
+@pytest.mark.parametrize("name", FOREACH)
+def test_a_fused_operation_is_the_plain_one(name):
+    (operands, expected), tensors = FOREACH[name], [torch.full((2,), 2.0)]
+    results = getattr(torch, name)(tensors, *operands)
+    (result,) = tensors if name.endswith("_") else results
+    assert result.tolist() == [expected] * 2, "training/ema.py and muon.py rely on it"
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -245,10 +245,10 @@ def test_the_mirrored_pass_can_be_turned_off(frcnn_cli, trained_run, tmp_path):
 def test_how_a_run_read_its_data_holds_for_that_data_alone(frcnn_cli, shapes, tmp_path, no_charts):
     frcnn_cli("check", f"data.root={shapes}", "labels=yolo", "out=converted")
     own = tmp_path / "converted/yolo"
-    for file in sorted(own.glob("labels/val/*.txt"))[:2]:
+    for file in sorted(own.glob("labels/val/val_*.txt"))[:2]:
         file.unlink()
     moved, other = (shutil.copytree(own, tmp_path / name) for name in ("moved", "other"))
-    next(other.glob("labels/val/*.txt")).unlink()
+    next(other.glob("labels/val/val_*.txt")).unlink()
     frcnn_cli("train", "experiment=smoke", "trainer.max_steps=1", f"data.root={own}", "data.unlabelled=background")
     for root, images in ((moved, 4), (other, 1)):
         frcnn_cli("eval", "ckpt_path=best", f"data.root={root}", "out=scores")

@@ -72,7 +72,7 @@ def test_reads_from_the_device_do_not_grow_with_the_batch(new_run, monkeypatch):
         run.start(**watcher.during("on_train_batch_start", "on_train_batch_end"))
         reads.append(watcher.reads)
     assert reads[0] == reads[1]
-    assert sum("module.py" in place or "ranks.py" in place for place in reads[0]) == 1
+    assert sum(any(name in place for name in ("module.py", "losses.py", "ranks.py")) for place in reads[0]) == 1
 
 
 def test_lightning_can_move_all_of_the_model_and_the_batch(new_run):

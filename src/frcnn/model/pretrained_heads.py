@@ -60,7 +60,6 @@ def has_heads(settings: Mapping[str, Any]) -> bool:
     return is_known and [fpn["channels"], vit["width"]] == _pyramid_widths()
 
 
-@functools.cache
 def _pyramid_widths() -> list[int]:
     with safe_open(FILE, "pt") as file:
         return file.get_slice(f"{_PYRAMID}adapter.whole.weight").get_shape()[:2]

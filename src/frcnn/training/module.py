@@ -397,7 +397,8 @@ class DetectorModule(LightningModule):
         with torch.autocast(self.device.type, enabled=False):
             # On a CPU an image on its own is no slower, and its last bits do not depend on the number of ranks.
             parts: list[Batch] = [[sample] for sample in batch] if self.device.type == "cpu" else [batch]
-            found = [each._replace(features=torch.empty(0)) for part in parts for each in self._detections(part)]
+            found = [each for part in parts for each in self._detections(part)]
+            found = [each._replace(features=each.features.new_empty(0)) for each in found]
             losses = [self._validation_loss(sample) if with_loss else None for sample in batch]
         return [*map(Validated, [sample.index for sample in batch], found, losses)]
 

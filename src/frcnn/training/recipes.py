@@ -51,7 +51,7 @@ def choose_recipe(settings: TrainSettings, dataset: Dataset, *, started: float) 
     """For a new run. The user's keys stay, and a user who has chosen a model, an experiment or weights gets none."""
     if _has_chosen_model(settings):
         return {}
-    own = chosen_sections(settings) + [_TRANSFORMER] * (settings.model.vit.file is not None)  # type: ignore[union-attr]
+    own = chosen_sections(settings) + [_TRANSFORMER] * (lookup(settings.plain, "model.vit.file") is not None)
     recipe, seconds = _best_fitting(settings, dataset, own, started)
     if _TRANSFORMER in recipe and not _is_downloaded(recipe[_TRANSFORMER]):
         recipe, seconds = _best_fitting(settings, dataset, [*own, _TRANSFORMER], started)
@@ -61,7 +61,8 @@ def choose_recipe(settings: TrainSettings, dataset: Dataset, *, started: float) 
 
 
 def _has_chosen_model(settings: TrainSettings) -> bool:
-    return any(within(key, *_CHOOSING_A_MODEL) and key not in _KEEPING_THE_NETWORK for key in settings.chosen)
+    keys = (key for key in settings.chosen if key not in _KEEPING_THE_NETWORK)
+    return settings.model.vit is None or any(within(key, *_CHOOSING_A_MODEL) for key in keys)
 
 
 def _best_fitting(
