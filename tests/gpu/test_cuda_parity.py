@@ -5,9 +5,11 @@ import torch
 from torchvision.ops import nms
 
 import frcnn
+from frcnn.model.padding import Images
 from frcnn.model.structures import Target
 from frcnn.ops.nms import nms_mask
 from tests.model.conftest import batch, build, settings  # noqa: F401 (fixtures)
+from tests.model.test_vit import loaded, trained_like
 from tests.ops.test_roi_align import pool, scene, stock_pool
 
 pytestmark = pytest.mark.gpu
@@ -60,3 +62,28 @@ def test_losses_and_gradients_of_the_whole_model(build, batch, preset):  # noqa:
         sum(losses.values()).backward()
         found.append((losses, {name: p.grad for name, p in model.named_parameters() if p.requires_grad}))
     torch.testing.assert_close(*found, atol=1e-7, rtol=1e-5)
+
+
+def test_the_default_backbone_has_the_cpus_gradients(build, batch, tiny_vit):  # noqa: F811
+    """Stock and tuned operators share most kernels, so only another device shows a fault in one."""
+    levels = "model.strides=[8,16,32]", "model.anchor_sizes=[[8],[16],[32],[48]]"
+    found = []
+    for device in ("cpu", "cuda"):
+        model = build("experiment=smoke", *tiny_vit, *levels, "model.vit.trainable_blocks=1").double().to(device)
+        features = model.features([image.to(device) for image in batch[0]])
+        sum(level.square().mean() for level in features.levels).backward()
+        found.append({name: p.grad.cpu() for name, p in model.backbone.named_parameters() if p.requires_grad})
+    torch.testing.assert_close(*found, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_padding_changes_no_token(tmp_path, dtype):
+    """Each precision may take another attention kernel for the mask."""
+    if dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bfloat16")
+    torch.save(trained_like("test_vit").state_dict(), tmp_path / "vit.pth")
+    vit, pictures = loaded("test_vit", tmp_path / "vit.pth"), torch.randint(256, (2, 3, 48, 80), dtype=torch.uint8)
+    alone = torch.stack([vit(picture) for picture in pictures])
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        together = vit.to("cuda").together(Images.of(list(pictures.to("cuda")), (128, 128)))
+    torch.testing.assert_close(together[:, :3, :5].cpu(), alone, atol=0.15, rtol=0)

@@ -231,6 +231,16 @@ def test_the_whole_step_runs_on_a_fake_gpu_without_a_wait(seven_images, tiny_vit
 
 
 @pytest.mark.slow
+def test_a_gpu_is_spared_the_kernels_that_fail_in_some_versions(seven_images, tiny_vit):
+    levels = "model.strides=[8,16,32]", "model.anchor_sizes=[[8],[16],[32],[48]]"
+    fitted = own_fit(seven_images, *tiny_vit, *levels, *STATIC, max_steps=1)
+    with mock.patch("torch.nn.functional.avg_pool2d", wraps=torch.nn.functional.avg_pool2d) as pool:
+        operations = fake_gpu_step(fitted, 2, "bf16-mixed")
+    assert {call.args[0].is_contiguous() for call in pool.call_args_list} == {True}
+    assert [name for name, *_ in operations.shapes if name.startswith("aten.prod")] == []
+
+
+@pytest.mark.slow
 def test_a_gpus_operations_do_not_grow_with_the_batch(seven_images, tiny_vit):
     fitted = own_fit(seven_images, *tiny_vit, *STATIC, max_steps=1)
     small, large = (len(fake_gpu_step(fitted, images, "bf16-mixed").shapes) for images in (4, 16))

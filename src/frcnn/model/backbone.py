@@ -99,7 +99,8 @@ class ViTBackbone(nn.Module):
         levels, meaning = [], None
         for index, stride in enumerate(self.strides):
             if meaning is not None and stride > TOKEN_STRIDE:
-                meaning = F.avg_pool2d(meaning, 3, 2, 1)
+                # With padding, CUDA's channels-last kernel gives shifted gradients (pytorch/pytorch#188344).
+                meaning = F.avg_pool2d(meaning.contiguous() if meaning.is_cuda else meaning, 3, 2, 1)
             else:
                 grid = canvas.shape[2] // stride, canvas.shape[3] // stride
                 maps, extents = (finest, 2 * cells) if stride < TOKEN_STRIDE else (whole, cells)

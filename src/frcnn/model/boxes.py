@@ -58,8 +58,13 @@ def centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
 def paired_iou(boxes: Tensor, others: Tensor) -> Tensor:
     """Each box's overlap with the one at its place in `others`."""
     shared = torch.minimum(boxes[..., 2:], others[..., 2:]) - torch.maximum(boxes[..., :2], others[..., :2])
-    shared = shared.clamp(min=0).prod(-1)
-    return shared / (sum(centres_and_sizes(each)[1].prod(-1) for each in (boxes, others)) - shared).clamp(min=1e-9)
+    shared = _area(shared.clamp(min=0))
+    return shared / (sum(_area(each[..., 2:] - each[..., :2]) for each in (boxes, others)) - shared).clamp(min=1e-9)
+
+
+def _area(sizes: Tensor) -> Tensor:
+    """Not `prod`, whose CUDA kernel is compiled at run time, which fails in some installations."""
+    return sizes[..., 0] * sizes[..., 1]
 
 
 def jittered(boxes: Tensor, spread: float, generator: torch.Generator | None = None) -> Tensor:

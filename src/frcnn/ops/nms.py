@@ -30,7 +30,8 @@ def _suppresses(boxes: Tensor, iou: float) -> Tensor:
     shared = torch.minimum(high[..., None], high[:, :, None]).sub_(torch.maximum(low[..., None], low[:, :, None]))
     width, height = shared.unbind(0)
     # shared / (a + b - shared) > iou, rearranged for fewer passes over the pairs
-    limits = (high - low).prod(0) * (iou / (1 + iou))
+    sides = high - low
+    limits = sides[0] * sides[1] * (iou / (1 + iou))
     return (width.clamp_(min=0).mul_(height).sub_(limits[..., None]) > limits[:, None]).triu_(1)
 
 

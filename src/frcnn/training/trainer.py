@@ -53,6 +53,7 @@ _KNOWN_WARNINGS = (
     "This DataLoader will create",
     ".*use of fork",
     "Grad strides do not match bucket view strides",  # of a 1×1 convolution, in axes of length 1, which cost nothing
+    "The AccumulateGrad node's stream does not match",  # on CUDA, Lightning sets DDP up on a stream of its own
 )
 # Lightning's notices and tips are left out, but not what a callback or the profiler was asked to print.
 _LOG_LEVELS = {
