@@ -5,6 +5,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import frcnn
@@ -92,6 +93,19 @@ def test_a_later_round_computes_nothing_again_and_chooses_the_same(select, monke
     Path("photos").rename("moved")
     monkeypatch.setattr(ViT, "forward", None)
     assert chosen(select(count=3, source="moved")) == chosen(first)
+
+
+def test_the_transformer_goes_to_the_device_without_a_cache_too(select, monkeypatch):
+    devices = set()
+
+    def forward(vit, picture):
+        devices.update([vit.mean.device.type, picture.device.type])
+        return torch.rand(1, 1, vit.channels)
+
+    monkeypatch.setattr("frcnn.selection.descriptions.pick_device", lambda _: torch.device("meta"))
+    monkeypatch.setattr(ViT, "forward", forward)
+    select(count=1, **{"cache.max_gb": 0})
+    assert devices == {"meta"}
 
 
 def test_all_that_a_checkpoint_has_seen_is_passed_over_even_if_saved_again(select, shapes, best):

@@ -53,8 +53,9 @@ class Describer:
         name, file = settings.model.vit.name, settings.model.vit.file
         self._vit = ViT(name, cell=_CELL, tuned=True).eval()
         load_vit(self._vit, file or str(download_vit(name, remedy="model.vit.file=FILE.")))
+        self._vit.to(self._device)
         folder, limit = Path(settings.cache.dir or user_cache() / "features"), int(settings.cache.max_gb * 1e9)
-        self._store = FeatureStore(folder, limit=limit, vit=self._vit.to(self._device)) if limit else None
+        self._store = FeatureStore(folder, limit=limit, vit=self._vit) if limit else None
         self._width = self._vit.network.embed_dim
         self.pixel_range = inspector.pixel_range(inspector.headers)
         # Each core takes an image of its own.
