@@ -102,6 +102,13 @@ def test_a_transformer_learns_on_two_ranks(new_run, tiny_vit, tmp_path):
     assert run.checkpoint()["frcnn"]["finished"]
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_a_cpu_trains_on_them_in_bfloat16(new_run, tiny_vit, static):
+    run = new_run(*tiny_vit, "trainer.precision=bf16-mixed", f"trainer.static_shapes={static}", "trainer.max_steps=1")
+    run.start()
+    assert run.checkpoint()["frcnn"]["finished"]
+
+
 @pytest.mark.slow
 def test_mixed_precision_on_two_ranks_shares_one_store(new_run, tiny_vit, tmp_path):
     run = new_run(*tiny_vit, *AUGMENTED, f"cache.dir={tmp_path / 'store'}", "trainer.precision=bf16-mixed")

@@ -66,7 +66,9 @@ class ViT(nn.Module):
         height, width = (self.cells(side) for side in pictures.pixels.shape[2:])
         own = [self(pictures.unpadded(index), recurring=recurring) for index in range(len(pictures.sizes))]
         padded = [F.pad(each, (0, 0, 0, width - each.shape[1], 0, height - each.shape[0])) for each in own]
-        return torch.stack([*padded, *(torch.zeros_like(padded[0]) for _ in range(len(pictures.pixels) - len(own)))])
+        blanks = [torch.zeros_like(padded[0])] * (len(pictures.pixels) - len(own))
+        with torch.autocast("cpu", enabled=False):  # which would refuse to stack float16 under bfloat16
+            return torch.stack([*padded, *blanks])
 
     def together(self, pictures: Images) -> Tensor:
         """The same but for rounding, in one call. The tokens past a picture's own cells mean nothing."""
