@@ -5,6 +5,7 @@ Shapes: I images, B boxes.
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -53,6 +54,16 @@ class Catalog:
     def names(self) -> list[str]:
         """Each image's path from the deepest folder that holds them all, with forward slashes."""
         return _from_shared_folder(self.files())
+
+    def names_in_rounds(self) -> list[str]:
+        """As `names`, but each round by itself, so that a clip has one name in all of them."""
+        files, rounds = self.files(), defaultdict(list)
+        for file in files:
+            rounds[tuple(map(file.startswith, self.rounds))].append(file)
+        names = {
+            file: name for own in rounds.values() for file, name in zip(own, _from_shared_folder(own), strict=True)
+        }
+        return [names[file] for file in files]
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Catalog":
         """These images, in this order."""

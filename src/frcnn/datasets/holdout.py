@@ -47,7 +47,7 @@ class Leak(NamedTuple):
 
 
 def find_scenes(catalog: Catalog, inspector: Inspector) -> Scenes:
-    return Scenes([stem_of(name) for name in catalog.names()], inspector.thumbnails(catalog.files()))
+    return Scenes([stem_of(name) for name in catalog.names_in_rounds()], inspector.thumbnails(catalog.files()))
 
 
 def held_scenes(catalog: Catalog, fraction: float, scenes: Scenes) -> np.ndarray:

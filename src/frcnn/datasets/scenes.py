@@ -17,7 +17,8 @@ _UNIT = 2000  # the length of an image's vector; the products of two stay exact 
 _PANNED = 0.8  # the correlation of details
 _MAYBE, _SAME_SCENE, _COPY = 0.5 * _UNIT**2, 0.9 * _UNIT**2, 0.98 * _UNIT**2  # correlations
 _LEAF, _ROUNDS = 512, 8  # images that are compared with each other, and how often they are dealt anew
-_SHOT_RANK, _CLIP_RANK, _CUT_RANK = 0.2, 0.35, 0.5  # as `_Neighbours.ranks`
+_SHOT_RANK, _CLIP_RANK, _USUAL_RANK, _CUT_RANK = 0.2, 0.35, 0.4, 0.5  # as `_Neighbours.ranks`
+_RANK_SPREAD = 0.29  # the standard deviation of unrelated images' ranks
 _ROBOFLOW_SUFFIX = re.compile(r"(_[a-z]{3,4})?\.rf\.[0-9a-z]{20,}$")  # its augmented copies differ only here
 _VIDEO_WORD = re.compile(r"(?<![a-z])(clip|vid|video|frame|seq|sequence|scene|mp4|mov|avi|mkv)s?(?![a-z])")
 
@@ -30,6 +31,7 @@ class _Neighbours(NamedTuple):
     heights: np.ndarray  # (L,) the words from the first that differs to the end: 1 for a frame's number
     are_alike: np.ndarray  # (L,) the names that start as these two do look like one clip
     are_named: np.ndarray  # (L,) the names alone say so
+    may_be_alike: np.ndarray  # (L,) they nearly do, and such names usually do: few pairs leave room for chance
 
 
 class Scenes:
@@ -46,6 +48,19 @@ class Scenes:
     def groups(self) -> np.ndarray:
         """(I,) a number for each image, which its scene shares."""
         return connect(self._singles(), np.concatenate([self._clip_links(), self._alike]))
+
+    def clips(self, largest: float) -> np.ndarray:
+        """(I,) a number for each image, which its clip of at most `largest` images shares.
+
+        A few frames from all over a clip may look unrelated, so here they get the benefit of the doubt.
+        """
+        near, clips = self._neighbours, self._singles()
+        namesakes = near.links[(near.heights == 0) & ~near.are_named]  # as each video's frame_000000 in an export
+        is_telling = ~np.isin(near.links, namesakes).any(axis=1)
+        for is_kept in (np.zeros_like(is_telling), near.are_named, near.are_named | near.may_be_alike):
+            wider = connect(self._singles(), near.links[near.are_alike | (is_kept & is_telling)])
+            clips = np.where(np.bincount(wider)[wider] <= largest, wider, clips)
+        return clips
 
     def cut(self, groups: np.ndarray, longest: np.ndarray, largest_scene: np.ndarray) -> np.ndarray:
         """The groups in stretches of at most `longest` (I,) images, parted where the images differ most.
@@ -74,13 +89,11 @@ class Scenes:
 
         A chain of similar images is not enough, nor is a longer film: its end may be a fair test of its start.
         """
-        near = self._neighbours
-        clips = connect(self._singles(), near.links[near.are_alike])
-        sizes = np.bincount(clips)[clips]
-        is_shared = np.isin(clips, clips[is_train]) & (sizes <= largest_clip)
+        near, clips = self._neighbours, self.clips(largest_clip)
+        is_shared = np.isin(clips, clips[is_train])
         found = self._across(is_train)
         # Two clips may share details, such as the lines of a pitch, and still be two scenes.
-        are_clips = ((sizes > 1) & (sizes <= largest_clip))[found].all(axis=1)
+        are_clips = (np.bincount(clips)[clips] > 1)[found].all(axis=1)
         found = found[~are_clips | (self._correlations(found) > _SAME_SCENE)]
         links = np.concatenate([found, near.links[near.are_alike & (near.ranks <= _CUT_RANK)]])
         is_shared[links[is_train[links[:, 0]] != is_train[links[:, 1]]]] = True
@@ -199,7 +212,10 @@ def _neighbours(names: Sequence[str], words: list[list[str]], pixels: np.ndarray
             are_named[row] = bool(_VIDEO_WORD.search(" ".join(words[one][:shared])))
     # A short clip has few pairs to go by, so it leans on the others that are named in its way.
     usual = _mean_by(heights, ranks, prior=0.5, weight=4)
-    return _Neighbours(links, ranks, heights, _mean_by(starts, ranks, prior=usual, weight=20) < _CLIP_RANK, are_named)
+    means = _mean_by(starts, ranks, prior=usual, weight=20)
+    errors = _RANK_SPREAD / np.sqrt(np.bincount(starts)[starts] + 20)
+    may_be_alike = (means - errors < _CLIP_RANK) & (usual < _USUAL_RANK)
+    return _Neighbours(links, ranks, heights, means < _CLIP_RANK, are_named, may_be_alike)
 
 
 def _mean_by(keys: np.ndarray, values: np.ndarray, *, prior: float | np.ndarray, weight: int) -> np.ndarray:
