@@ -162,6 +162,15 @@ def test_a_video_gives_the_frames_that_differ(select):
         assert np.abs(np.asarray(Image.open(Path("round1", line["file"]))) - shown).mean() < 6
 
 
+def test_the_frames_of_a_video_are_held_out_together_though_they_differ(select):
+    for number in range(5):
+        write_clip(f"photos/take {number}.mp4", x.scenes(f"v{number}", 3), 1)
+    for line in select(source="photos/*.mp4", out="round1").selected:
+        x.put(Path("round1", line["file"]).with_suffix(".txt"), "0 0.5 0.5 0.2 0.2")
+    held = [Path(file).name[:6] for file in x.load(Path("round1").absolute()).splits["val"].files()]
+    assert held == held[:1] * 3
+
+
 @pytest.mark.slow
 def test_a_live_source_is_watched_for_a_while_and_its_password_is_not_written(select, capsys):
     with Camera() as camera:
@@ -209,8 +218,38 @@ def test_drafts_are_the_models_boxes_one_for_an_object(select, best):
     detector, drafts = frcnn.Detector.load(best), json.loads(Path("round2/coco/annotations.json").read_text())
     sources = [line["source"] for line in selection.selected]
     counts = [len(found) for found in detector(sources, threshold=0, agnostic_nms=True)]
-    assert [line["drafts"] for line in selection.selected] == counts
+    ids = {image["file_name"].rpartition("/")[2]: image["id"] for image in drafts["images"]}
+    written = [each["image_id"] for each in drafts["annotations"]]
+    assert [line["drafts"] for line in selection.selected] == [written.count(ids[Path(each).name]) for each in sources]
     assert 0 < len(drafts["annotations"]) <= sum(counts) < sum(map(len, detector(sources, threshold=0)))
+
+
+def test_an_image_with_own_labels_has_no_drafts(select, best):
+    x.put_voc(Path("photos"), Path("photos"), PHOTOS[:2])
+    selection = select(ckpt_path=best, labels="yolo", threshold=0)
+    own = [Path(line["source"]).name for line in selection.selected if line["drafts"] is None]
+    assert sorted(own) == names(PHOTOS[:2])
+
+
+def test_damaged_lines_of_a_round_are_named_and_the_others_count(select, capsys):
+    first = select(count=2, out="round1").selected
+    x.put("list/selected.jsonl", f"{json.dumps(first[0])}\n\n{json.dumps(first[1])[:30]}\n")
+    assert select(exclude="list/selected.jsonl").passed_over["labelled"] == 1
+    assert "cannot be read in line 3." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_runs_data_keys_go_on_to_the_next_round_and_to_copies_of_its_labels(select, frcnn_cli, capsys):
+    scenes = [scene._replace(objects=(("dog", 4, 5, 24, 30),)) for scene in PHOTOS[:4]]
+    x.put_coco(Path("round1/labels.json"), Path("round1"), scenes)
+    keys = ("data.val_fraction=0.3", "data.box_format=xyxy")
+    training = ("experiment=smoke", "trainer.max_steps=1", "trainer.limit_val_batches=0", "logger=[]")
+    assert frcnn_cli("train", *training, "data.root=round1", *keys).status == 0
+    select(ckpt_path="last", out="round2")
+    assert f"'data.root=[round1,round2]' {' '.join(keys)} weights=" in capsys.readouterr().out
+    assert frcnn_cli("predict", "ckpt_path=last", "source=round1", "labels=coco", "out=copy").status == 0
+    boxes = json.loads(Path("copy/coco/annotations.json").read_text())["annotations"]
+    assert [each["bbox"] for each in boxes] == [[4, 5, 16, 20]] * 4
 
 
 @pytest.mark.parametrize("work", ["yolo/labels/p0.txt", pytest.param("export.json", marks=pytest.mark.slow)])

@@ -218,3 +218,25 @@ def test_check_reports_copies_whose_labels_conflict(first):
         x.put(first / f"z_{stem}.xml", x.voc(scene._replace(name=f"z_{stem}.jpg", objects=objects)))
     dataset = x.audit(first, val=str(put_round(first.parent / "val", x.VAL)))
     assert x.found(dataset, Kind.CONFLICTING_LABELS) == ["z_fewer.jpg", "z_moved.jpg", "z_renamed.jpg"]
+
+
+def clip_frames(frame, clips=range(15)):
+    """Of which no two look alike."""
+    return [x.scenes(f"f{frame}", 15)[clip].named(f"take{clip}_frame_{frame}.jpg") for clip in clips]
+
+
+def test_a_frame_stays_with_its_clip_though_it_looks_like_one_of_another(tmp_path):
+    first = put_round(tmp_path / "round1", clip_frames(1))
+    held, trained = (Path(x.load(first).splits[split].files()[0]) for split in ("val", "train"))
+    name = trained.stem.replace("frame_1", "frame_2")
+    second = put_round(tmp_path / "round2", SECOND)
+    put_version(second, name, FIRST[0], lambda _: darkened(Image.open(held)))
+    assert name in stems(load(first, second).splits["train"])
+
+
+def test_the_leak_counts_clips_that_go_on_in_another_round(tmp_path):
+    first = put_round(tmp_path / "round1", clip_frames(1))
+    trained = [int(stem.split("_")[0].removeprefix("take")) for stem in stems(x.load(first).splits["train"])]
+    leaking = put_round(tmp_path / "round2/val", clip_frames(2, sorted(trained)[:3]))
+    dataset = load(first, leaking.parent)
+    assert sorted(dataset.leaks["val"].files) == sorted(map(str, leaking.glob("*.jpg")))

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from frcnn.datasets.formats.writers import IMAGE_FOLDERS
+from frcnn.datasets.own_labels import OwnLabels
 from tests.datasets import exports as x
 from tests.inference.drafts import write_drafts
 
@@ -113,3 +114,21 @@ def test_drafting_again_keeps_what_was_corrected_and_renews_the_rest(photos, tmp
     x.put(first / "labels/a0.txt", x.yolo(corrected))
     second = write_drafts(first / "images", tmp_path / "second", "yolo", DRAFTS)
     assert read(second) == x.expected([corrected, *DRAFTS[1:]])
+
+
+@pytest.mark.parametrize("kind", IMAGE_FOLDERS)
+def test_drafting_again_keeps_the_own_labels_that_were_copied(kind, photos, tmp_path):
+    put_own("voc", photos)
+    first = write_drafts(photos, tmp_path / "first", kind, [each._replace(objects=()) for each in DRAFTS])
+    second = write_drafts(first / IMAGE_FOLDERS[kind], tmp_path / "second", "yolo", DRAFTS)
+    assert read(second) == x.expected(OWN + DRAFTS[2:])
+    assert "drafts for 8 of the 10 images" in x.load(second).describe()
+
+
+@pytest.mark.parametrize(("root", "box"), [("mine", [4, 5, 20, 25]), ("other", [4, 5, 24, 30])])
+def test_a_models_conventions_hold_for_the_labels_of_its_own_dataset(root, box, photos, tmp_path):
+    scene = x.ALL[0]._replace(objects=(("dog", 4, 5, 24, 30),))
+    x.put(photos.parent / "labels.json", x.coco([scene]))
+    own = OwnLabels([photos / scene.name], {"root": str(tmp_path / root), "box_format": "xyxy"})
+    catalog, rows = own.of(photos / scene.name)
+    assert catalog.boxes[rows].tolist() == [box]

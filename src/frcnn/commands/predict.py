@@ -68,7 +68,7 @@ def run(job: Job[PredictSettings]) -> None:
     stream = detector.open_stream(
         sources, options, every_n_frames=settings.every_n_frames, retries=settings.retries, track=settings.track
     )
-    outputs = PredictionWriter(out, sources, detector.card, draw=settings.draw, labels=settings.labels)
+    outputs = PredictionWriter(out, sources, detector.card, draw=settings.draw, labels=settings.labels, checkpoint=file)
 
     terminal.say(f"Detecting with {shell.short_path(file)} at {describe_threshold(threshold)}.")
     if any(0 < each < floor for each in options.thresholds.tolist()):

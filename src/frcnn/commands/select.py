@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from frcnn.inference.prediction import Prediction
+    from frcnn.selection.labelled import Labelled
     from frcnn.selection.pool import Candidate
 
 HELP = """
@@ -86,11 +87,11 @@ def run(job: Job[SelectSettings], backbone: "nn.Module | None" = None) -> Select
         chosen = choose_images(pool, labelled, settings)
         lines = folder.write(chosen.lines, with_drafts(), chosen.about)
 
-    drafts = f", with {terminal.plural(sum(line['drafts'] for line in lines), 'drafted box')}" if detector else ""
+    drafts = f", with {terminal.plural(sum(line['drafts'] or 0 for line in lines), 'drafted box')}" if detector else ""
     terminal.say(f"Wrote {terminal.plural(len(lines), 'image')} to {shell.short_path(folder.path)}{drafts}.")
     terminal.say(f"Contact sheet: {shell.short_path(out.path / SHEET)}, beside selected.jsonl")
     task = "correct the drafts" if detector else "label them in any tool"
-    train = _next_training(labelled.roots, out.path, file if labelled.roots else None)
+    train = _next_training(labelled, out.path, file)
     terminal.say(f"Next: {task}, save or export the labels into {shell.short_path(out.path)}, and run\n  {train}")
     return Selection(out.path, lines, chosen.passed_over)
 
@@ -106,7 +107,7 @@ def _check_keys(job: Job[SelectSettings]) -> None:
         raise UserError("threshold is for draft labels.\nAdd ckpt_path=best labels=yolo, or leave it out.")
 
 
-def _next_training(earlier: list[Path], out: Path, weights: Path | None) -> str:
-    if weights is None:
+def _next_training(labelled: "Labelled", out: Path, weights: Path | None) -> str:
+    if not labelled.roots:
         return shell.command("train", **{"data.root": out})
-    return shell.command("train", **{"data.root": [*earlier, out]}, weights=weights)
+    return shell.command("train", **{"data.root": [*labelled.roots, out]}, **labelled.data_keys, weights=weights)

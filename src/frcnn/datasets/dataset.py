@@ -16,6 +16,7 @@ from frcnn.datasets import checks
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.demo import demo_root
 from frcnn.datasets.depth import PixelRange
+from frcnn.datasets.drafts import unchecked_drafts
 from frcnn.datasets.findings import ERROR, Findings, Group, abridged
 from frcnn.datasets.formats.table import FORMATS
 from frcnn.datasets.holdout import COMPARED, Leak, find_scenes, held_images, held_scenes
@@ -157,7 +158,8 @@ def _load(
         for plan in plans:
             sources = [source for each in plan.sources.values() for source in each]
             plan.layout.mention_left_out(sources, {*inspector.headers, *inspector.faults}, is_everything=wanted is None)
-    sides = _joined_rounds(list(map(_by_side, plans, rounds, readers)), plans, readers[0])
+    drafts = {file for each in map(unchecked_drafts, plans, rounds) for file in each}
+    sides = _joined_rounds(list(map(_by_side, plans, rounds, readers)), plans, drafts, readers[0])
     found = by_split(sides)
     splits = {split: found[split] for split in wanted or SPLITS if split in found}
     holds_out, leaks = Side.HELD_OUT in sides, {}
@@ -224,12 +226,12 @@ def _hold_out_settings(config: dict[str, Any]) -> tuple[float, bool]:
     return config.get("val_fraction", 0.2), config.get("holdout", "scenes") == "scenes"
 
 
-def _joined_rounds(rounds: list[Round], plans: list[Plan], reader: Reader) -> Round:
+def _joined_rounds(rounds: list[Round], plans: list[Plan], drafts: set[str], reader: Reader) -> Round:
     """Says what is held out of them."""
     sides = rounds[0]
     if len(rounds) > 1:
         folders = tuple(f"{plan.layout.root}{os.sep}" for plan in plans)
-        joined = join_rounds(rounds, reader.inspector, reader.findings)
+        joined = join_rounds(rounds, drafts, reader.inspector, reader.findings)
         sides = {side: replace(catalog, rounds=folders) for side, catalog in joined.items()}
     if Side.HELD_OUT in sides and sides[Side.TRAIN]:
         held, (fraction, by_scene) = len(sides[Side.HELD_OUT]), _hold_out_settings(reader.config)

@@ -94,6 +94,8 @@ class Kind(Enum):
     POOR_FIT = WARNING, "Objects that do not fit the model's settings", ""
 
     RELABELLED_IMAGE = NOTE, "Images labelled twice", "The later round wins, and the image stays in its split."
+    NEEDLESS_DRAFT = NOTE, "Uncorrected drafts for images of an earlier round", "The earlier labels are used."
+    ORPHAN_DRAFT = NOTE, "Drafts whose image was deleted", "They are left out."
     EARLIER_SCENE = NOTE, "Images that show a scene of an earlier round", "They join its split."
     NOT_AN_OBJECT = NOTE, "Rows and shapes that are no object", "They are left out."
     UNROTATED_LABELS = NOTE, "Labels drawn without the image's EXIF rotation", "The boxes are turned with the image."

@@ -20,8 +20,10 @@ from frcnn.datasets.layout.finder import NotFound
 from frcnn.datasets.layout.sources import Source
 from frcnn.datasets.layout.splits import SPLITS, Layout, dataset_key
 from frcnn.datasets.layout.unlabelled import folders_of, unmentioned_images
+from frcnn.datasets.ledger import Ledgers
 from frcnn.errors import UserError
 
+READING_KEYS = (*Conventions._fields, "encoding", "size_mismatch", "duplicate_boxes")  # of `data`: they change boxes
 _LONGEST_NAME = 1024  # every path is stored at the length of the longest
 
 
@@ -32,12 +34,13 @@ class Reader:
         given = {key: config[key] for key in Conventions._fields if config.get(key, "auto") != "auto"}
         self.conventions = Conventions(**given)
         self.bad_images: Counter[Source] = Counter()  # that were left out
+        self._ledgers = Ledgers()
         self._first_readings: dict[Source, tuple[Labels, Reading]] = {}
 
     def first_reading(self, source: Source) -> tuple[Labels, Reading]:
         """Before the dataset's conventions are settled, which change no class."""
         if source not in self._first_readings:
-            self._first_readings[source] = _read(source, self.conventions)
+            self._first_readings[source] = _read(source, self._conventions_of(source))
         return self._first_readings[source]
 
     def catalog(self, source: Source) -> Catalog:
@@ -80,6 +83,12 @@ class Reader:
         self.bad_images[source] = int((~cleaner.usable).sum())
         return catalog if cleaner.usable.all() else catalog.select(np.flatnonzero(cleaner.usable))
 
+    def _conventions_of(self, source: Source) -> Conventions:
+        """data.box_format is meant for the user's own rounds, and not for drafts that we wrote."""
+        file = Path(source.items[0].label or "") if source.items else source.location
+        is_ours = self.conventions.box_format and (self._ledgers.is_draft(file) or self._ledgers.is_edited(file))
+        return self.conventions._replace(box_format=None) if is_ours else self.conventions
+
     def _backgrounds(self, source: Source) -> list[str]:
         """The images that a label file leaves out of its folders, and that no other one names."""
         splits, mentioned = self.layout.sources_if_any(*SPLITS), {}
@@ -102,7 +111,7 @@ class Reader:
             if verdict:
                 self._announce(verdict)
                 conventions: dict[str, Any] = {verdict.key: verdict.value}
-                labels, reading = _read(source, self.conventions._replace(**conventions))
+                labels, reading = _read(source, self._conventions_of(source)._replace(**conventions))
         self.findings.items += reading.findings.items
         for notice in reading.findings.notices:
             self.findings.notice(notice)
@@ -180,7 +189,9 @@ class Reader:
             return usable
         claims = Counter(images) if source.items else Counter()
         for index, image in enumerate(images):
-            if isinstance(image, NotFound):
+            if isinstance(image, NotFound) and not image.rivals and self._ledgers.is_draft(Path(files[index])):
+                self.findings.add(Kind.ORPHAN_DRAFT, files[index])
+            elif isinstance(image, NotFound):
                 kind = Kind.AMBIGUOUS_IMAGE if image.rivals else Kind.MISSING_IMAGE
                 what = "an orphan annotation, without its image" if source.items else f"named in {source.location}"
                 self.findings.add(kind, files[index], "; ".join(filter(None, [what, image.reason])))

@@ -4,7 +4,7 @@ So a model of the first rounds and one of all can be scored on the same images. 
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
@@ -35,8 +35,11 @@ class Side(IntEnum):
 Round = Mapping[Side, Catalog]  # as it would be split alone
 
 
-def join_rounds(rounds: Sequence[Round], inspector: Inspector, findings: Findings) -> Round:
-    """All rounds as one, of which a side may be empty. The catalogs have the same classes."""
+def join_rounds(rounds: Sequence[Round], drafts: Collection[str], inspector: Inspector, findings: Findings) -> Round:
+    """All rounds as one, of which a side may be empty. The catalogs have the same classes.
+
+    `drafts` are the images with a model's unchecked boxes. In a later round they replace no labels, and are not scored.
+    """
     rounds = [each for each in rounds if each]  # naming a split elsewhere may leave nothing of one
     parts = [(side, catalog) for each in _with_distinct_ids(rounds) for side, catalog in each.items()]
     wholes = [join(list(each.values())) for each in rounds]
@@ -45,18 +48,23 @@ def join_rounds(rounds: Sequence[Round], inspector: Inspector, findings: Finding
     numbers = np.repeat(np.arange(len(rounds)), list(map(len, wholes)))
     sides = np.concatenate([np.full(len(catalog), side) for side, catalog in parts])
     thumbnails = inspector.thumbnails(files)
+    is_draft = np.array([file in drafts for file in files], bool)
 
     for number in range(1, len(rounds)):  # no step looks at a later round
         is_new = numbers == number
+        if (sides[numbers < number] > Side.TRAIN).any():
+            sides[is_new & is_draft & (sides == Side.HELD_OUT)] = Side.TRAIN
         rows = np.flatnonzero((numbers <= number) & (sides != Side.LEFT_OUT))
         sides[rows], is_copy = _replace_copies(
-            [files[row] for row in rows], sides[rows], is_new[rows], inspector, findings
+            [files[row] for row in rows], sides[rows], is_new[rows], is_draft[rows], inspector, findings
         )
         is_new[rows[is_copy]] = False  # it stands for the earlier image now
         rows = rows[sides[rows] != Side.LEFT_OUT]
         if is_new[rows].any() and not is_new[rows].all():
             scenes = Scenes([names[row] for row in rows], thumbnails[rows])
-            sides[rows] = _follow_scenes([files[row] for row in rows], sides[rows], is_new[rows], scenes, findings)
+            sides[rows] = _follow_scenes(
+                [files[row] for row in rows], sides[rows], is_new[rows], is_draft[rows], scenes, findings
+            )
 
     by_part = np.split(sides, np.cumsum([len(catalog) for _, catalog in parts])[:-1])
 
@@ -75,33 +83,46 @@ def by_split(sides: Round) -> dict[str, Catalog]:
 
 
 def _replace_copies(
-    files: Sequence[str], sides: np.ndarray, is_new: np.ndarray, inspector: Inspector, findings: Findings
+    files: Sequence[str],
+    sides: np.ndarray,
+    is_new: np.ndarray,
+    is_draft: np.ndarray,
+    inspector: Inspector,
+    findings: Findings,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The sides once each new copy has taken the place of the earlier image, and which images are such copies."""
     groups = connect(np.arange(len(files)), np.array(inspector.same_images(files), int).reshape(-1, 2))
     earlier = np.zeros(len(files), int)
     np.maximum.at(earlier, groups[~is_new], sides[~is_new])
     is_copy = is_new & (earlier[groups] != Side.LEFT_OUT)
-    is_replaced = ~is_new & np.isin(groups, groups[is_copy])
-    copies = {groups[row]: files[row] for row in np.flatnonzero(is_copy).tolist()}
+    is_dropped = is_copy & is_draft
+    for row in np.flatnonzero(is_dropped).tolist():
+        findings.add(Kind.NEEDLESS_DRAFT, files[row])
+    copies = {groups[row]: files[row] for row in np.flatnonzero(is_copy & ~is_draft).tolist()}
+    is_replaced = ~is_new & np.isin(groups, list(copies))
     for row in np.flatnonzero(is_replaced).tolist():
         findings.add(Kind.RELABELLED_IMAGE, copies[groups[row]], f"replaces {files[row]} in {Side(sides[row]).split}")
-    return np.select([is_copy, is_replaced], [earlier[groups], Side.LEFT_OUT], sides), is_copy
+    return np.select([is_replaced | is_dropped, is_copy], [Side.LEFT_OUT, earlier[groups]], sides), is_copy
 
 
 def _follow_scenes(
-    files: Sequence[str], sides: np.ndarray, is_new: np.ndarray, scenes: Scenes, findings: Findings
+    files: Sequence[str],
+    sides: np.ndarray,
+    is_new: np.ndarray,
+    is_draft: np.ndarray,
+    scenes: Scenes,
+    findings: Findings,
 ) -> np.ndarray:
     """The sides once the new images have joined the earlier ones whose scene they show.
 
-    A split that the user chose gets no more images: those that would leak into it are left out.
+    A split that the user chose gets no more images, and no drafts are scored: those that would leak are left out.
     """
     leaders = _earlier_of_scene(sides, is_new, scenes)
     followed = sides.copy()
     for row in np.flatnonzero(is_new & (leaders >= 0) & (sides <= Side.HELD_OUT)).tolist():
         side = Side(sides[leaders[row]])
         detail = f"like {files[leaders[row]]} in {side.split}"
-        followed[row] = side if side <= Side.HELD_OUT else Side.LEFT_OUT
+        followed[row] = side if side <= (Side.TRAIN if is_draft[row] else Side.HELD_OUT) else Side.LEFT_OUT
         if followed[row] == Side.LEFT_OUT:
             findings.add(Kind.WITHHELD_IMAGE, files[row], detail)
         elif side != sides[row]:
@@ -114,20 +135,37 @@ def _earlier_of_scene(sides: np.ndarray, is_new: np.ndarray, scenes: Scenes) -> 
     is_train = ~is_new & (sides == Side.TRAIN)
     is_scored = ~is_new & ~is_train
     is_clean = is_scored & (scenes.most_alike(is_train) < 0)
-    # In a scene that lies on both sides, as a fixed camera's does, only the most similar image counts.
-    leaders = scenes.most_alike(is_train | is_clean | (is_scored & (sides == Side.HELD_OUT)))
+    endangered, largest = scenes.most_alike(is_clean), LARGEST_SCENE * len(sides)
+    whole, clips = scenes.groups(), scenes.clips(largest)
+    stretches = scenes.cut(whole, np.ones(len(sides)), np.full(len(sides), largest))
 
-    whole, largest = scenes.groups(), np.full(len(sides), LARGEST_SCENE * len(sides))
-    clips = scenes.cut(whole, np.ones(len(sides)), largest)
-    for groups in (clips, whole):  # a chain of clips may lie on both sides, though each clip is on one
-        members = np.full(len(groups), -1)
-        members[groups[~is_new]] = np.flatnonzero(~is_new)
-        is_mixed = np.isin(groups, groups[~is_new & (sides != sides[members[groups]])])
-        is_small = np.bincount(groups)[groups] <= largest
-        leaders = np.where(is_small & ~is_mixed & (members[groups] >= 0), members[groups], leaders)
+    leaders = _member(clips, is_train)  # a clip on both sides gives validation no more images than it must
+    for found in (  # the last that finds one decides
+        # In a scene that lies on both sides, as a fixed camera's does, only the most similar image counts.
+        scenes.most_alike(is_train | is_clean | (is_scored & (sides == Side.HELD_OUT))),
+        _member_if_on_one_side(stretches, ~is_new, sides),  # a chain of clips may lie on both sides
+        _member_if_on_one_side(whole, ~is_new, sides),
+        endangered,
+        _member_if_on_one_side(clips, ~is_new, sides),  # two clips may look alike, as two matches on one pitch do
+        np.where(sides[endangered] > Side.HELD_OUT, endangered, -1),
+    ):
+        leaders = np.where(found >= 0, found, leaders)
+    return leaders
 
-    endangered = scenes.most_alike(is_clean)
-    return np.where(endangered >= 0, endangered, leaders)
+
+def _member(groups: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """(I,) for each image, one of its group that the mask marks; -1 if there is none."""
+    members = np.full(len(groups), -1)
+    members[groups[among]] = np.flatnonzero(among)
+    return members[groups]
+
+
+def _member_if_on_one_side(groups: np.ndarray, among: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """As `_member`, but -1 also if the marked ones lie on several sides, or the group is too large for one."""
+    members = _member(groups, among)
+    is_mixed = np.isin(groups, groups[among & (sides != sides[members])])
+    is_small = np.bincount(groups)[groups] <= LARGEST_SCENE * len(groups)
+    return np.where(is_small & ~is_mixed, members, -1)
 
 
 def _with_distinct_ids(rounds: Sequence[Round]) -> list[Round]:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from frcnn import terminal
+from frcnn.config.dotted import Config
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.formats.copies import encode_image, flat_stems
 from frcnn.datasets.formats.writers import IMAGE_FOLDERS, LabelFolder
@@ -16,6 +17,8 @@ from frcnn.datasets.own_labels import OwnLabels
 from frcnn.inference.model_card import ModelCard
 from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import Source
+from frcnn.runs.checkpoint import peek_state
+from frcnn.runs.finding import with_moved_paths
 from frcnn.runs.outputs import OutputFolder
 
 _SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader drops
@@ -37,12 +40,21 @@ class _Copy(NamedTuple):
 class LabelWriter:
     """Make it before the work starts, `add` each picture, then `write`."""
 
-    def __init__(self, out: OutputFolder, sources: Sequence[Source], kind: str | None, card: ModelCard | None) -> None:
+    def __init__(
+        self,
+        out: OutputFolder,
+        sources: Sequence[Source],
+        kind: str | None,
+        card: ModelCard | None,
+        checkpoint: Path | None = None,
+    ) -> None:
         """`sources` are all that the pictures come from, also those that will not be added.
 
         Without a `kind` there are no drafts, and the user's own labels stay in their format.
+        Those of the `checkpoint`'s dataset are read as its training read them.
         """
-        self._own = OwnLabels(each.place for each in sources if isinstance(each.place, Path) and not each.is_video)
+        images = (each.place for each in sources if isinstance(each.place, Path) and not each.is_video)
+        self._own = OwnLabels(images, _data_settings(checkpoint) if checkpoint else None)
         if self._own.faults:
             terminal.warn(
                 "some labels near the pictures cannot be read, so the copies will lack them:\n  "
@@ -60,9 +72,17 @@ class LabelWriter:
         self._labels = {name: label for label, name in enumerate(classes)}
         self._copies: list[_Copy] = []
 
-    def add(self, source: Source, frame: int | None, picture: Image.Image, found: Prediction | None = None) -> Path:
-        """Returns the copy."""
-        stem = self._stems[source] + ("" if frame is None else f"_{frame:06}")
+    def add(
+        self,
+        source: Source,
+        frame: int | None,
+        picture: Image.Image,
+        found: Prediction | None = None,
+        *,
+        word: str = "",
+    ) -> tuple[Path, int | None]:
+        """Returns the copy, and its number of drafted boxes if it got drafts. `word` goes before a frame's number."""
+        stem = self._stems[source] + ("" if frame is None else f"_{word}{frame:06}")
         boxes: _Boxes | None = None
         if frame is None and isinstance(source.place, Path):
             file = self._folder.add_copy(stem, source.place, self._pixel_range, upright=True)
@@ -72,7 +92,7 @@ class LabelWriter:
         if boxes is None and found is not None and self._drafts:
             boxes = self._drafted_boxes(found)
         self._copies.append(_Copy(file, (picture.height, picture.width), boxes))
-        return file
+        return file, None if boxes is None or boxes.scores is None else len(boxes.scores)
 
     def write(self) -> None:
         if not self._copies:
@@ -114,3 +134,8 @@ class LabelWriter:
             areas=(corners[:, 2:] - corners[:, :2]).prod(axis=1).round(4),
             ignored=np.concatenate([np.zeros(0, bool), *(boxes.ignored for _, boxes in labelled)]),
         )
+
+
+def _data_settings(checkpoint: Path) -> Config | None:
+    state = peek_state(checkpoint)
+    return with_moved_paths(state.config, state.started_in).get("data") if state else None

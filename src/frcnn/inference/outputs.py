@@ -40,13 +40,20 @@ def earlier_outputs(folder: Path) -> set[Path]:
 
 class PredictionWriter:
     def __init__(
-        self, out: OutputFolder, sources: Sequence[Source], card: ModelCard, *, draw: bool, labels: str | None
+        self,
+        out: OutputFolder,
+        sources: Sequence[Source],
+        card: ModelCard,
+        *,
+        draw: bool,
+        labels: str | None,
+        checkpoint: Path | None = None,
     ) -> None:
         self._out, self._draw = out, draw
         self._names = UniqueNames()
         self._drawings = {source: self._drawn_file(source, _suffixes(source)) for source in sources if draw}
         out.claim(out.path / PREDICTIONS, *self._drawings.values())
-        self._labels = LabelWriter(out, sources, labels, card) if labels else None
+        self._labels = LabelWriter(out, sources, labels, card, checkpoint) if labels else None
         self._counter = ObjectCounter()
         self._started = time.monotonic()
         self._count = 0

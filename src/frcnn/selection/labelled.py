@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from frcnn import shell, terminal
+from frcnn.config.composing import composed
 from frcnn.config.dotted import Config, listed
 from frcnn.datasets.dataset import open_dataset
 from frcnn.datasets.formats.table import format_of
@@ -14,11 +15,13 @@ from frcnn.datasets.images import is_image_name
 from frcnn.datasets.inspection import unpack_keys
 from frcnn.datasets.layout.splits import SPLITS
 from frcnn.datasets.layout.tree import walk
+from frcnn.datasets.reading import READING_KEYS
 from frcnn.errors import UserError, first_line
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState, outline_state, peek_state
 from frcnn.runs.finding import with_moved_paths
 
 SELECTED = "selected.jsonl"
+_KEPT_KEYS = ("format", "classes", "val_fraction", "holdout", "unlabelled", "skip_bad_images", *READING_KEYS)
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Labelled:
     image_keys: set[int] = field(default_factory=set)  # by which a checkpoint knows its images, even if they are gone
     checksums: set[str] = field(default_factory=set)  # of all that earlier rounds chose, even if it was deleted there
     roots: list[Path] = field(default_factory=list)  # the checkpoint's rounds, if its data is no more than those
+    data_keys: Config = field(default_factory=dict)  # that its run needed to read and split those
+    _records: set[Path] = field(default_factory=set)  # each selected.jsonl is read once
 
     def add_checkpoint(self, file: Path) -> None:
         """Its data, and that of the runs whose weights it started from."""
@@ -38,6 +43,7 @@ class Labelled:
             terminal.warn(f"{shell.short_path(file)} does not say where its data is. Name that in exclude=FOLDER.")
         elif not any(datasets[0].get(split) for split in SPLITS):
             self.roots = [*map(Path, listed(datasets[0]["root"]))]
+            self.data_keys = _changed_keys(datasets[0])
         read: set[str] = set()
         for data in datasets:
             if read and _places(data) <= read:
@@ -85,12 +91,23 @@ class Labelled:
 
     def _add_round(self, record: Path) -> None:
         """With the images that were left without labels, which have been looked at all the same."""
-        for line in record.read_bytes().splitlines() if record.is_file() else ():
-            with suppress(ValueError, LookupError, TypeError):
+        if record in self._records or not record.is_file():
+            return
+        self._records.add(record)
+        damaged = []
+        for number, line in enumerate(record.read_bytes().splitlines(), 1):
+            try:
                 entry = json.loads(line)
                 self.checksums.add(entry["checksum"])
                 if (file := record.parent.absolute() / entry["file"]).is_file():
                     self.files[str(file)] = None
+            except (ValueError, LookupError, TypeError):
+                damaged += [f"line {number}"] * bool(line.strip())
+        if damaged:
+            terminal.warn(
+                f"{shell.short_path(record)} cannot be read in {terminal.first_few(damaged, 3)}.\n"
+                "The images that were listed there may be chosen again, unless they have labels."
+            )
 
 
 def find_labelled(checkpoint: Path | None, excluded: Sequence[str]) -> Labelled:
@@ -113,6 +130,11 @@ def _lineage(file: Path) -> Iterator[RunState]:
 def _names_data(state: RunState) -> bool:
     """An export has no paths, and an imported model was not trained by us."""
     return bool(state.data_fingerprint) and NOT_EXPORTED not in _places(state.config["data"])
+
+
+def _changed_keys(data: Config) -> Config:
+    defaults = composed("train")[0]["data"]
+    return {f"data.{key}": data[key] for key in _KEPT_KEYS if data.get(key, defaults[key]) != defaults[key]}
 
 
 def _places(data: Config) -> set[str]:

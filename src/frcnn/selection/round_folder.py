@@ -52,11 +52,11 @@ class RoundFolder:
         copies, shown = {}, dict.fromkeys(list(lines)[:_MOST_SHOWN], "")
         with terminal.Bar(self._task, total=len(lines)) as bar:
             for candidate, image, found in images:
-                file = self._writer.add(candidate.source, candidate.frame, image, found)
-                drafts = None if found is None else len(found)
+                # Frames that were chosen to differ do not look like one clip. By this word the hold-out knows them.
+                file, drafts = self._writer.add(candidate.source, candidate.frame, image, found, word="frame_")
                 copies[candidate] = {"file": file.relative_to(self._out.path).as_posix(), "drafts": drafts}
                 if candidate in shown:
-                    shown[candidate] = _thumbnail(image, found)
+                    shown[candidate] = _thumbnail(image, None if drafts is None else found)
                 bar.advance()
         self._writer.write()
         written = [line | copies[candidate] for candidate, line in lines.items()]

@@ -27,6 +27,7 @@ from frcnn.datasets.formats.label_files import (
     write_yolo_settings,
 )
 from frcnn.datasets.formats.table import FORMATS
+from frcnn.datasets.ledger import OWN_LIST
 from frcnn.files import UniqueNames
 from frcnn.terminal import Bar, plural
 
@@ -110,6 +111,8 @@ class LabelFolder:
             write[self.kind](splits)
         if self.kind in _WITHOUT_CROWDS and (lost := sum(int(each.ignored.sum()) for each in splits.values())):
             notes.append(f"Left out {plural(lost, 'crowd or difficult box')}, which this format cannot mark.")
+        if drafts is not None and (own := [each for each in _first(splits).files() if Path(each) not in drafts]):
+            self._write(self.path / OWN_LIST, lines([Path(each).name for each in own]))
         for file in self._outdated:
             self._out.remove(file)
         return notes
