@@ -129,9 +129,9 @@ class RoIHeads(nn.Module):
         deltas = deltas[torch.arange(len(deltas), device=deltas.device), rois.gt_classes]
         goals = self.coder.encode(rois.gt_boxes, rois.boxes)
         box_errors = F.smooth_l1_loss(deltas, goals, beta=self.box_beta, reduction="none")
-        class_errors = F.cross_entropy(logits, rois.gt_classes, reduction="none")
+        classes = torch.where(rois.matches == UNUSED, UNUSED, rois.gt_classes)
         return {
-            "loss_classifier": (class_errors * (rois.matches != UNUSED)).sum(),
+            "loss_classifier": F.cross_entropy(logits, classes, ignore_index=UNUSED, reduction="sum"),
             "loss_box_reg": (box_errors.sum(1) * (rois.matches >= 0)).sum(),
         }
 
