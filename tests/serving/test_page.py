@@ -92,6 +92,7 @@ def test_the_keyboard_alone_reaches_the_downloads(page, url):
         for key in keys:
             page.keyboard.press(key)
 
+    page.on("filechooser", lambda _: None)  # now, since a key press does not wait for the browser to intercept it
     status = opened(page, url)
     with page.expect_file_chooser() as chooser:
         press("Tab", "Enter")
