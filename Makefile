@@ -3,7 +3,8 @@ PYTHON ?= python3
 NEWEST ?= 3.15
 BIN := .venv/bin
 # A process with one thread for each core: the tests' models are too small for more. ARGS=-n0 runs one process.
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile
+# They expect a CPU's recipe and results, so they see no GPU.
+PYTEST = OMP_NUM_THREADS=1 CUDA_VISIBLE_DEVICES= $(1)/bin/python -m pytest -n logical --maxprocesses 4 --dist loadfile
 PROJECT := -e ".[dev,heic,mlflow,onnx,serve,sweep,track,video,wandb]"
 # Nothing is compiled. Hydra's parser, which is plain Python, has no wheel.
 UV_INSTALL := $(BIN)/uv pip install --quiet --only-binary :all: --no-binary antlr4-python3-runtime
@@ -21,7 +22,7 @@ test: .venv/.installed ## run the tests; needs no network once installed
 	$(call PYTEST,.venv) $(ARGS)
 
 test-slow: .venv/.installed ## run the exhaustive tests
-	$(BIN)/python -m pytest -m "slow and not gpu" $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -m "slow and not gpu" $(ARGS)
 
 test-gpu: .venv/.installed ## run the tests that need CUDA
 	$(BIN)/python -m pytest -m gpu $(ARGS)

@@ -10,10 +10,10 @@ from omegaconf import OmegaConf
 
 from frcnn.config.dotted import lookup, within
 from frcnn.config.keys import flatten, rules_of
+from frcnn.runs.identity import NOTES
 
 REPOSITORY = Path(__file__).parents[1]
 CONF, DOCS = REPOSITORY / "conf", REPOSITORY / "docs"
-NOTES = ("choices", "chosen", "recipe", "started_in", "weights_alias")  # a checkpoint's, and not for the user to set
 TRAINING_KEYS = {key for key, rule in rules_of("train").items() if not rule.remedy and not within(key, *NOTES)}
 
 

@@ -79,7 +79,7 @@ def test_without_the_network_the_error_says_how_to_go_on(new_run, monkeypatch):
 def test_a_transformers_last_blocks_learn_and_resume_exactly(finished, new_run, tiny_vit, tmp_path):
     learning = (*tiny_vit, *AUGMENTED, "model.vit.trainable_blocks=2", f"cache.dir={tmp_path / 'store'}")
     unbroken, resumed = new_run(*learning), new_run(*learning)
-    unbroken.start()
+    assert "computed once" not in unbroken.start()
     resumed.start(**stop_after(3))
     resumed.resume()
     assert differences(resumed.outcome(), unbroken.outcome()) == []

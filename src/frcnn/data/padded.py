@@ -9,7 +9,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from frcnn.data.samples import Sample
-from frcnn.model.padding import Buckets, Images, StaticInputs
+from frcnn.model.padding import Buckets, StaticInputs
 from frcnn.model.structures import Piece, Size, Target
 
 
@@ -51,12 +51,6 @@ class PaddedBatch:
     def __getitem__(self, rows: int | slice) -> Any:
         chosen = range(len(self))[rows]
         return self._sample(chosen) if isinstance(chosen, int) else [*map(self._sample, chosen)]
-
-    def with_tokens(self, tokens_of: Callable[[Images], Tensor]) -> Self:
-        """With the transformer's tokens for its plain pictures, if it has those."""
-        if (pieces := self.inputs.pieces) is None:
-            return self
-        return replace(self, inputs=self.inputs._replace(pieces=pieces._replace(tokens=tokens_of(pieces.pictures))))
 
     def pin_memory(self) -> Self:
         return self._with_each_tensor(Tensor.pin_memory)

@@ -21,7 +21,7 @@ from frcnn.datasets.layout.splits import SPLITS
 from frcnn.errors import UserError
 from frcnn.inference.model_card import ModelCard
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState
-from frcnn.runs.finding import with_moved_paths
+from frcnn.runs.finding import current_config
 
 _PLACES = ("root", *SPLITS, "images")
 _HOW_TO_READ = (  # true of one export, and not of the next
@@ -99,7 +99,7 @@ def open_data(data: Config, state: RunState | None, splits: Sequence[str], **opt
 
 
 def data_settings(job: Job[ScoresSplit | ExportSettings], state: RunState | None, card: ModelCard | None) -> Config:
-    data = job.settings.data.plain if state is None else _under_given(job, _own_settings(state))
+    data = job.settings.data.plain if state is None else _under_given(job, current_config(state)["data"])
     if state is None and all(data[key] is None for key in ("root", *SPLITS)):
         raise UserError("there are no labels to score against.\nAdd data.val=FILE, or data.root=FOLDER.")
     if data["root"] == NOT_EXPORTED:
@@ -124,17 +124,13 @@ def scene_leak(split: Split, state: RunState) -> str | None:
 
 def has_more_rounds(state: RunState, than: RunState) -> bool:
     """Whether it was trained on the other's rounds and on later ones. Then neither has seen its validation images."""
-    more, fewer = (_resolved(_own_settings(each)["root"]) for each in (state, than))
+    more, fewer = (_resolved(current_config(each)["data"]["root"]) for each in (state, than))
     return 0 < len(fewer) < len(more) and more[: len(fewer)] == fewer
-
-
-def _own_settings(state: RunState) -> Config:
-    return with_moved_paths(state.config, state.started_in)["data"]
 
 
 def _is_own(data: Config, state: RunState | None) -> bool:
     """Whether these settings name the place where the model was trained."""
-    own = _own_settings(state) if state else None
+    own = current_config(state)["data"] if state else None
     return own is not None and all(data.get(key) == own.get(key) for key in _PLACES)
 
 

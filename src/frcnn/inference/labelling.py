@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 
 from frcnn import terminal
-from frcnn.config.dotted import Config
 from frcnn.datasets.catalog import Catalog
 from frcnn.datasets.formats.copies import encode_image, flat_stems
 from frcnn.datasets.formats.writers import IMAGE_FOLDERS, LabelFolder
@@ -18,7 +17,7 @@ from frcnn.inference.model_card import ModelCard
 from frcnn.inference.prediction import Prediction
 from frcnn.inference.sources import Source
 from frcnn.runs.checkpoint import peek_state
-from frcnn.runs.finding import with_moved_paths
+from frcnn.runs.finding import current_config
 from frcnn.runs.outputs import OutputFolder
 
 _SHORTEST_SIDE = 2  # pixels; a thinner box could round to one that the reader drops
@@ -54,7 +53,8 @@ class LabelWriter:
         Those of the `checkpoint`'s dataset are read as its training read them.
         """
         images = (each.place for each in sources if isinstance(each.place, Path) and not each.is_video)
-        self._own = OwnLabels(images, _data_settings(checkpoint) if checkpoint else None)
+        state = peek_state(checkpoint) if checkpoint else None
+        self._own = OwnLabels(images, current_config(state).get("data") if state else None)
         if self._own.faults:
             terminal.warn(
                 "some labels near the pictures cannot be read, so the copies will lack them:\n  "
@@ -134,8 +134,3 @@ class LabelWriter:
             areas=(corners[:, 2:] - corners[:, :2]).prod(axis=1).round(4),
             ignored=np.concatenate([np.zeros(0, bool), *(boxes.ignored for _, boxes in labelled)]),
         )
-
-
-def _data_settings(checkpoint: Path) -> Config | None:
-    state = peek_state(checkpoint)
-    return with_moved_paths(state.config, state.started_in).get("data") if state else None

@@ -88,9 +88,7 @@ class ViTBackbone(nn.Module):
     def forward(self, canvas: Tensor, pieces: Pieces, *, recurring: bool = True, static: bool = False) -> list[Tensor]:
         """As `Backbone.forward`. Each image of the canvas is made of its pieces."""
         pictures, cells = pieces.pictures, self.vit.cells(pieces.pictures.extents)
-        if pieces.tokens is not None:
-            tokens = pieces.tokens
-        elif static or (not canvas.is_cpu and self.vit.feature_cache is None):
+        if self.vit.feature_cache is None and (static or not canvas.is_cpu):
             tokens = self.vit.together(pictures)
         else:  # no slower on a CPU, and a picture's tokens are the same in any batch, so they can be cached
             tokens = self.vit.one_by_one(pictures, recurring=recurring)

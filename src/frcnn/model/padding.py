@@ -45,7 +45,6 @@ class Pieces(NamedTuple):
     sources: Tensor  # (N, Q) each piece's picture
     matrices: Tensor  # (N, Q, 2, 3)
     regions: Tensor  # (N, Q, 4)
-    tokens: Tensor | None = None  # (P, h, w, D) the transformer's, if they are known already
 
     @classmethod
     def of(cls, pieces: Sequence[Sequence[Piece]], buckets: "Buckets | None" = None) -> Self:

@@ -14,7 +14,7 @@ from frcnn.config.settings import FindsRun, TrainSettings
 from frcnn.errors import UserError
 from frcnn.files import newest
 from frcnn.runs import identity
-from frcnn.runs.checkpoint import BEST, CHECKPOINTS, LAST, checkpoint_in, peek_state, read_newest
+from frcnn.runs.checkpoint import BEST, CHECKPOINTS, LAST, RunState, checkpoint_in, peek_state, read_newest
 from frcnn.runs.identity import Difference
 
 FOLDS = "review-folds"  # the runs in it saw only a part of the data, so `best` and `last` never mean them
@@ -199,6 +199,11 @@ def read_last(run_dir: Path) -> tuple[Path, dict[str, Any]]:
 
 def as_typed(key: str, value: Any) -> str:
     return shell.override(key.removeprefix("choices."), value)
+
+
+def current_config(state: RunState) -> Config:
+    """What it was trained with, and its paths as they are now."""
+    return with_moved_paths(state.config, state.started_in)
 
 
 def with_moved_paths(config: Config, started_in: str | None) -> Config:

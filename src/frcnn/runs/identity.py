@@ -13,6 +13,8 @@ from frcnn.config.keys import DATA_PATH_KEYS, LENGTH_KEYS, PATH_KEYS, flatten, i
 from frcnn.config.settings import TrainSettings
 from frcnn.runs.presets import model_from_weights
 
+NOTES = ("choices", "chosen", "recipe", "started_in", "weights_alias")  # a checkpoint's, and not for the user to set
+
 Difference = tuple[str, Any, Any]  # a key, a saved run's value, and the wanted value
 
 
@@ -30,8 +32,7 @@ def as_requested(job: Job[TrainSettings]) -> Job[TrainSettings]:
 
 def without_notes(settings: TrainSettings) -> TrainSettings:
     """Without what `as_requested` has noted about the command."""
-    notes = ("choices", "chosen", "recipe", "started_in", "weights_alias")
-    return TrainSettings({key: value for key, value in settings.plain.items() if key not in notes})
+    return TrainSettings({key: value for key, value in settings.plain.items() if key not in NOTES})
 
 
 def chosen_sections(settings: TrainSettings) -> list[str]:

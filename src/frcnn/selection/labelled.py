@@ -18,7 +18,7 @@ from frcnn.datasets.layout.tree import walk
 from frcnn.datasets.reading import READING_KEYS
 from frcnn.errors import UserError, first_line
 from frcnn.runs.checkpoint import NOT_EXPORTED, RunState, outline_state, peek_state
-from frcnn.runs.finding import with_moved_paths
+from frcnn.runs.finding import current_config
 
 SELECTED = "selected.jsonl"
 _KEPT_KEYS = ("format", "classes", "val_fraction", "holdout", "unlabelled", "skip_bad_images", *READING_KEYS)
@@ -38,7 +38,7 @@ class Labelled:
         states = list(_lineage(file))
         for state in states:
             self.image_keys.update(unpack_keys(state.trained_on or ""), unpack_keys(state.validated_on or ""))
-        datasets = [with_moved_paths(state.config, state.started_in)["data"] for state in states if _names_data(state)]
+        datasets = [current_config(state)["data"] for state in states if _names_data(state)]
         if not datasets:
             terminal.warn(f"{shell.short_path(file)} does not say where its data is. Name that in exclude=FOLDER.")
         elif not any(datasets[0].get(split) for split in SPLITS):
@@ -124,7 +124,7 @@ def _lineage(file: Path) -> Iterator[RunState]:
     while file.is_file() and file not in visited and (state := peek_state(file) or outline_state(file)):
         yield state
         visited.add(file)
-        file = Path(with_moved_paths(state.config, state.started_in).get("weights") or "")
+        file = Path(current_config(state).get("weights") or "")
 
 
 def _names_data(state: RunState) -> bool:

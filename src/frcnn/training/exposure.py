@@ -15,7 +15,7 @@ from frcnn.datasets.inspection import unpack_keys
 from frcnn.errors import UserError
 from frcnn.model.pretrained_heads import has_heads, heads_card
 from frcnn.runs.checkpoint import peek_state
-from frcnn.runs.finding import with_moved_paths
+from frcnn.runs.finding import current_config
 from frcnn.runs.resuming import Plan
 
 
@@ -72,7 +72,7 @@ def _trained_on(file: Path) -> list[int]:
     # The first checkpoints have no list, but their data may still be there, unchanged.
     if fingerprint := state.data_fingerprint.get("train"):
         with suppress(UserError):
-            data = with_moved_paths(state.config, state.started_in)["data"]
+            data = current_config(state)["data"]
             earlier = open_dataset(data, splits=("train",))
             if earlier.splits["train"].fingerprint() == fingerprint:
                 return earlier.image_keys["train"].tolist()

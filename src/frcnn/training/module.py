@@ -205,9 +205,13 @@ class DetectorModule(LightningModule):
 
     def _open_feature_store(self) -> None:
         vit, cache = self.model.vit, self.settings.cache
-        if vit is not None and cache.max_gb:
+        if vit is None or not vit.is_frozen:
+            return
+        if cache.max_gb:
             folder = Path(cache.dir or user_cache() / "features")
             vit.feature_cache = self.store = FeatureStore(folder, limit=int(cache.max_gb * 1e9), vit=vit)
+        else:  # still a picture at a time, so that the store changes no bit
+            vit.feature_cache = lambda picture, compute: compute(picture)
 
     def teardown(self, stage: str) -> None:
         self._stage = None
@@ -242,7 +246,7 @@ class DetectorModule(LightningModule):
         batches.advance()
 
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
-        step, losses = self.latest, self.losses(self._with_tokens(self._padded_if_static(batch)))
+        step, losses = self.latest, self.losses(self._padded_if_static(batch))
         assert step is not None, "a subclass's on_train_batch_start must call super()"
         terms = torch.stack([loss.float().reshape(()) for loss in losses.values()])
         self._unread.add(step, list(losses), self.data.flags.gather_with(terms.detach()))
@@ -255,13 +259,6 @@ class DetectorModule(LightningModule):
     def _padded_if_static(self, batch: Batch) -> Batch:
         buckets = self.buckets
         return batch if buckets is None or isinstance(batch, PaddedBatch) else PaddedBatch.of(batch, buckets)
-
-    def _with_tokens(self, batch: Batch) -> Batch:
-        """On a CPU a frozen transformer takes one picture at a time, so that its cache changes no bit."""
-        vit = self.model.vit
-        if isinstance(batch, PaddedBatch) and vit is not None and vit.is_frozen and self.device.type == "cpu":
-            return batch.with_tokens(vit.one_by_one)
-        return batch
 
     @property
     def _defers_reading(self) -> bool:
