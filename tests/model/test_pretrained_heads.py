@@ -110,6 +110,8 @@ def test_a_model_that_they_do_not_fit_starts_random_and_says_so(started, changes
     assert "The heads start from random weights" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("keys", "share"), [([], 0.5), (["model.fpn.channels=32"], 0), (["model.vit.width=64"], 0)])
+@pytest.mark.parametrize(
+    ("keys", "share"), [([], 0.5), (["model.fpn.channels=32"], None), (["model.vit.width=64"], None)]
+)
 def test_random_heads_know_no_class(settings, keys, share):
     assert known_share(settings(*keys), ("cat", "ambulance")) == share

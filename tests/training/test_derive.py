@@ -55,6 +55,21 @@ def test_fewer_images_get_more_epochs(labelled):
     assert [derive_settings(settings_of(), each)["trainer.max_epochs"] for each in (few, many)] == [40, 6]
 
 
+@pytest.mark.parametrize(
+    ("classes", "keys", "epochs"),
+    [
+        (("valve", "rivet", "gasket"), [], [40, 6]),
+        (("valve", "car", "bus"), [], [18, 5]),
+        (("truck", "car", "bus"), [], [6, 5]),
+        (("truck", "car", "bus"), ["model.vit.pretrained_heads=false"], [40, 6]),
+    ],
+)
+def test_classes_that_the_heads_know_get_fewer_epochs(labelled, classes, keys, epochs):
+    catalog = dataclasses.replace(labelled(100), classes=classes)
+    sizes = (catalog.select(np.arange(count) % len(catalog)) for count in (32, 1000))
+    assert [derive_settings(settings_of(*keys), each)["trainer.max_epochs"] for each in sizes] == epochs
+
+
 @pytest.mark.parametrize(("classes", "epochs"), [(1, 5), (12, 9), (80, 10)])
 def test_more_classes_get_more_epochs(labelled, classes, epochs):
     few = labelled(50)

@@ -42,6 +42,21 @@ def test_rate_and_decay_of_each_parameter():
 
 
 @pytest.mark.parametrize(
+    ("name", "known_share", "hidden", "detail"),
+    [("muon", None, 1, 1), ("muon", 1, 0.3, 0.3), ("muon", 0.5, 0.65, 3.575), ("muon", 0, 1, 10), ("sgd", 0, 1, 1)],
+)
+def test_pretrained_heads_learn_slowly_what_they_know_and_quickly_the_detail_of_the_rest(
+    name, known_share, hidden, detail
+):
+    layers = {"laterals": nn.ModuleList([nn.Conv2d(4, 4, 1)]), "outputs": nn.Conv2d(4, 4, 3)}
+    model = nn.ModuleDict({"backbone": nn.ModuleDict(layers), "cls_score": nn.Linear(4, 2)})
+    optimizer = build_optimizer(model, Optim(OPTIM | {"name": name}), fused=True, known_share=known_share)
+    found = {name: group["lr_factor"] for group in optimizer.param_groups for name in group["param_names"]}
+    weights = [found[f"{layer}.weight"] for layer in ("backbone.outputs", "backbone.laterals.0", "cls_score")]
+    assert weights == pytest.approx([hidden, detail, 1])
+
+
+@pytest.mark.parametrize(
     ("schedule", "step", "epochs", "expected"),
     [
         *[("cosine", 0, 0, 0.025), ("cosine", 3, 0, 0.1), ("cosine", 50, 2, 0.05), ("cosine", 99, 4, 0)],

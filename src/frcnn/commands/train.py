@@ -64,13 +64,16 @@ def train(plan: "Plan", dataset: "Dataset", parts: "Parts", rank: int, rendezvou
     from frcnn.training.callbacks.stopping import StopRequests
     from frcnn.training.datamodule import DetectionDataModule
     from frcnn.training.module import DetectorModule
-    from frcnn.training.weights import new_model
+    from frcnn.training.weights import blank_model, new_model
 
     settings = training.expand_fast_dev_run(plan.settings)
     with training.training_process(settings, plan.run_dir) as folder:
         data = DetectionDataModule(settings=settings.data, dataset=dataset, transforms=parts.transforms)
         with nullcontext() if rendezvous is None else rendezvous.getting_ready():
-            model = new_model(settings, data.train.classes, parts.backbone, load_weights=plan.resume_from is None)
+            if plan.resume_from is None:
+                model = new_model(settings, data.train, parts.backbone)
+            else:
+                model = blank_model(settings, data.train.classes, parts.backbone)
             state = RunState(
                 config=settings.plain,
                 requested=plan.requested,

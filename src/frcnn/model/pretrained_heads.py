@@ -65,21 +65,21 @@ def _pyramid_widths() -> list[int]:
         return file.get_slice(f"{_PYRAMID}adapter.whole.weight").get_shape()[:2]
 
 
-def known_share(settings: Mapping[str, Any], classes: Sequence[str]) -> float:
-    """Of the classes, those that the model's heads were pre-trained on."""
+def known_share(settings: Mapping[str, Any], classes: Sequence[str]) -> float | None:
+    """Of the classes, those that the model's heads were pre-trained on. None for heads that were not."""
     if not has_heads(settings):
-        return 0.0
+        return None
     return sum(_row_of(name, heads_card().classes) is not None for name in classes) / len(classes)
 
 
-def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
-    """Fill each part that fits, and say what is left random."""
+def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence[str]) -> list[int]:
+    """Fill each part that fits, and say what is left random. Returns the labels whose rows only mean "some object"."""
     card, name = heads_card(), settings["vit"]["name"]
     if not has_heads(settings):
         only = f"only {' and '.join(card.transformers)} have pre-trained ones"
         widths = "the pre-trained ones need the preset's own widths"
         say(f"The heads start from random weights: {widths if name in card.transformers else only}.")
-        return
+        return []
     own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(PUBLISHED)}
     weights = {key.removeprefix(f"{name}/"): tensor.float() for key, tensor in load_file(FILE).items()}
     known = [_row_of(each, card.classes) for each in classes]
@@ -98,6 +98,7 @@ def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence
     count = 0 if "box head" in misfits else sum(row is not None for row in known)
     random = "".join(f" Left random, since it does not fit: the {part}." for part in misfits)
     say(f"Starting from pre-trained heads, which know {count} of the {len(classes)} classes by name.{random}")
+    return [] if "box head" in misfits else [label for label, row in enumerate(known) if row is None]
 
 
 def _levels(weights: Weights, own: Weights, settings: Mapping[str, Any]) -> Weights:

@@ -98,7 +98,7 @@ class RoIHeads(nn.Module):
         for layer in self.box_head:
             if isinstance(layer, Dropout):
                 layer.generator = generator
-        logits, deltas = self.box_predictor(self._vectors(features, rois.boxes, rois.images))
+        logits, deltas = self.box_predictor(self.vectors(features, rois.boxes, rois.images))
         sums = self._box_losses(rois, logits, deltas)
         if self.edge_head is not None:
             guesses = logits.detach(), deltas.detach()
@@ -189,7 +189,7 @@ class RoIHeads(nn.Module):
         return found
 
     def _predict(self, features: Features, images: Tensor, proposals: Tensor) -> BoxPredictions:
-        vectors = self._vectors(features, proposals, images)
+        vectors = self.vectors(features, proposals, images)
         logits, deltas = self.box_predictor(vectors)
         boxes, sizes = self.coder.decode(deltas[:, 1:], proposals[:, None]), features.sizes[images]
         return BoxPredictions(logits.softmax(1)[:, 1:], self.coder.clip(boxes, (sizes[:, :1], sizes[:, 1:])), vectors)
@@ -225,5 +225,5 @@ class RoIHeads(nn.Module):
         kept = batched_nms(boxes, scores, labels, self.nms_iou)[: self.max_detections]
         return Detections(boxes[kept], scores[kept], labels[kept], full_precision(vectors[sources[kept]]))
 
-    def _vectors(self, features: Features, boxes: Tensor, images: Tensor) -> Tensor:
+    def vectors(self, features: Features, boxes: Tensor, images: Tensor) -> Tensor:
         return run(self.box_head, self.pooler(features, boxes, images), tuned=self.tuned)

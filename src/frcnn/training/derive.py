@@ -24,6 +24,7 @@ from frcnn.data.object_sizes import (
 from frcnn.data.tiles import check_tile_count, epoch_images, tile_count
 from frcnn.datasets.catalog import Catalog
 from frcnn.model.bodies import OwnBody
+from frcnn.model.pretrained_heads import known_share
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import as_checkpoint, is_checkpoint
 
@@ -38,6 +39,7 @@ _USUAL_RATIOS, _SERVED_RATIOS, _MOST_RATIOS = [0.5, 1.0, 2.0], (0.4, 2.5), 7
 _LARGE_OBJECT = 176  # pixels past which an object outgrows what a ResNet sees at stride 16
 _STAGES_TO_STRIDE_8 = 3
 _IMAGES_SEEN, _MOST_EPOCHS = 1300, 40
+_SPARED_BY_KNOWING = 0.85
 _TRAINED_PER_VALIDATED = 2  # images, which keeps validation to about a fifth of a run
 _PARTS_OF_THE_NETWORK = ("model.strides", "model.frozen_stages", "model.anchor_sizes", "model.anchor_ratios")
 _INPUT_KEYS = ("model.min_size", "model.max_size", "data.tile")
@@ -133,7 +135,7 @@ def derive_settings(settings: TrainSettings, train: Catalog, backbone: nn.Module
 
     if train.pixel_range and settings.data.pixel_range == "auto":
         derived["data.pixel_range"] = list(train.pixel_range)
-    settle("trainer.max_epochs", lambda: math.ceil(settings.derive.epochs_factor * _epochs(train, tile)))
+    settle("trainer.max_epochs", lambda: math.ceil(settings.derive.epochs_factor * _epochs(settings, train, tile)))
     return derived
 
 
@@ -178,10 +180,17 @@ def typical_size(train: Catalog) -> tuple[int, int]:
     return height, width
 
 
-def _epochs(train: Catalog, tile: int | None) -> int:
-    """More classes take more passes to tell apart, and few images take more to make up enough steps."""
-    for_classes = 5 + min(len(train.classes), 15) / 3
-    return min(round(max(for_classes, _IMAGES_SEEN / epoch_images(train, tile))), _MOST_EPOCHS)
+def share_to_learn(settings: TrainSettings, train: Catalog) -> float:
+    """Of the steps that few images need. Heads that know the classes soon do no more than learn the images by heart."""
+    return 1 - _SPARED_BY_KNOWING * (known_share(settings.model.plain, train.classes) or 0)
+
+
+def _epochs(settings: TrainSettings, train: Catalog, tile: int | None) -> int:
+    """More new classes take more passes to tell apart, and few images take more to make up enough steps."""
+    new_classes = (1 - (known_share(settings.model.plain, train.classes) or 0)) * len(train.classes)
+    for_classes = 5 + min(new_classes, 15) / 3
+    for_steps = share_to_learn(settings, train) * _IMAGES_SEEN / epoch_images(train, tile)
+    return min(round(max(for_classes, for_steps)), _MOST_EPOCHS)
 
 
 def _from_weights(settings: TrainSettings) -> dict[str, Any]:

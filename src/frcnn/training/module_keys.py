@@ -25,7 +25,7 @@ from frcnn.runs.identity import as_requested, normalised, without_notes
 from frcnn.runs.presets import check_preset
 from frcnn.training.derive import with_derived
 from frcnn.training.optim import check_arguments
-from frcnn.training.weights import new_model
+from frcnn.training.weights import blank_model, new_model
 
 _ACCEPTED = ("experiment", "model", "optim", "seed", "weights", "ema", "cache", "validation", "trainer.static_shapes")
 _INPUT_KEYS = ("pixel_range", "tile")  # those of `data` that say how the model sees an image, and so belong to it
@@ -85,7 +85,7 @@ class ModuleKeys:
         check_preset(self._job)
         settings = with_derived(TrainSettings(state.config), train, self._backbone, speaks=speaks)
         state.config = settings.plain
-        model = new_model(settings, train.classes, self._backbone, load_weights=True)
+        model = new_model(settings, train, self._backbone)
         state.classes, state.class_ids = list(train.classes), list(train.class_ids)
         return model
 
@@ -98,7 +98,7 @@ class ModuleKeys:
         state.config = updated(state.config, {"model": wanted, **inputs})
         if is_built:
             return None
-        model = new_model(TrainSettings(state.config), tuple(saved.classes), self._backbone, load_weights=False)
+        model = blank_model(TrainSettings(state.config), saved.classes, self._backbone)
         state.classes, state.class_ids = list(saved.classes), list(saved.class_ids)
         return model
 

@@ -20,6 +20,7 @@ from frcnn.training.muon import Muon
 
 HELD_SHARE = 0.5  # of a run, for which the trapezoid schedule holds the full rate
 _OUTPUT_LAYERS = ("cls_logits", "cls_score", "bbox_pred", "edge_pred", "iou_pred")
+_DETAIL_RATE = 10
 _MUON_SIDE = 1024  # Muon's time grows with the cube of a matrix's shorter side
 _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {"sgd": SGD, "adamw": AdamW, "muon": Muon}
 _OWN_ARGUMENTS = {
@@ -34,13 +35,10 @@ def build_optimizer(
     optim: Optim,
     *,
     fused: bool,
-    known_share: float = 0.0,
+    known_share: float | None = None,
     added: Iterable[tuple[str, nn.Parameter]] = (),
 ) -> Optimizer:
-    """`added` are named parameters outside the model. `known_share` is that of the classes that the heads know.
-
-    Slow hidden layers keep what pre-trained heads know. That pays on familiar objects, and costs on new ones.
-    """
+    """`added` are named parameters outside the model. `known_share` is of the classes that pre-trained heads know."""
     members = defaultdict(list)
     block_rates = _block_rates(model, optim)
     for name, parameter in (*model.named_parameters(), *added):
@@ -48,7 +46,7 @@ def build_optimizer(
             is_hidden = _is_hidden(name, parameter)
             factor = optim.backbone_lr_factor if name.startswith("backbone.body.") else 1.0
             factor = block_rates[parameter] / optim.lr if parameter in block_rates else factor
-            factor *= 1 - known_share * (1 - optim.heads_lr_factor) if is_hidden else 1.0
+            factor *= _pretrained_rate(name, optim, known_share) if is_hidden and known_share is not None else 1.0
             factor *= optim.bias_lr_factor if name.endswith("bias") else 1.0
             decay = optim.weight_decay if parameter.ndim > 1 or optim.decay_biases else 0.0
             muon = optim.name == "muon" and is_hidden and min(len(parameter), parameter[0].numel()) <= _MUON_SIDE
@@ -78,6 +76,17 @@ def check_arguments(optim: Optim, typed: Config) -> None:
             raise UserError(f"optim.{name} has no effect on {optim.name}.\nLeave it out, or use optim={other}.")
     if optim.name == "sgd" and optim.nesterov and (optim.dampening or not optim.momentum):
         raise UserError("optim.nesterov needs momentum without dampening.\nSet optim.momentum, and no optim.dampening.")
+
+
+def _pretrained_rate(name: str, optim: Optim, known_share: float) -> float:
+    """Slow hidden layers keep what the heads know. That pays on familiar objects, and costs on new ones.
+
+    The heads have also learnt to rely on the tokens, which say little of small, unfamiliar things. So for those the
+    layer that adds the detail learns much faster.
+    """
+    factor = 1 - known_share * (1 - optim.heads_lr_factor)
+    is_detail = name.startswith("backbone.laterals.") and optim.name == "muon"  # whose steps have a bounded size
+    return factor * (known_share + (1 - known_share) * _DETAIL_RATE) if is_detail else factor
 
 
 def _block_rates(model: nn.Module, optim: Optim) -> dict[nn.Parameter, float]:

@@ -21,7 +21,7 @@ from frcnn.hardware.devices import describe, devices_of, total_memory
 from frcnn.model.pretrained import download_vit
 from frcnn.runs.finding import as_typed
 from frcnn.runs.identity import chosen_sections
-from frcnn.training.derive import derive_settings
+from frcnn.training.derive import derive_settings, share_to_learn
 from frcnn.training.estimates import needed_seconds, step_bytes
 
 _TRANSFORMER = "model.vit.name"
@@ -38,7 +38,7 @@ _DEVICE_BATCHES = (16, 8, 4, 2, 1)
 _USUAL_BATCH, _LARGEST_BATCH = 4, 32  # over all devices; experiment=accurate's learning rate is for the first
 _LARGEST_RATE_FACTOR = 2
 _LEAST_EPOCH_STEPS = 24  # a batch grows only while an epoch keeps so many
-_LEAST_STEPS, _MOST_EPOCHS = 600, 100  # the steps are those that a CPU takes on 30 images
+_LEAST_STEPS, _MOST_EPOCHS = 600, 100  # the steps are those that a CPU takes on 30 images of new classes
 _VALIDATION_STEPS = 100  # between two validations, which are slow beside a GPU's steps
 
 
@@ -113,7 +113,8 @@ def _gpu_keys(settings: TrainSettings, train: Catalog, own: list[str]) -> Config
         keys["optim.lr"] = float(f"{settings.optim.lr * factor:.2g}")
     if trainer.max_epochs is not None and not {"trainer.max_epochs", "derive.epochs_factor"}.intersection(own):
         epoch_steps = math.ceil(images / step_images)
-        keys["trainer.max_epochs"] = max(trainer.max_epochs, min(math.ceil(_LEAST_STEPS / epoch_steps), _MOST_EPOCHS))
+        for_steps = math.ceil(share_to_learn(settings, train) * _LEAST_STEPS / epoch_steps)
+        keys["trainer.max_epochs"] = max(trainer.max_epochs, min(for_steps, _MOST_EPOCHS))
         counts_validations = settings.early_stopping.patience is not None or trainer.val_check_interval is not None
         if epoch_steps < _VALIDATION_STEPS and not counts_validations:
             keys["trainer.check_val_every_n_epoch"] = math.ceil(_VALIDATION_STEPS / epoch_steps)

@@ -10,14 +10,17 @@ from torch import Tensor, nn
 from torchvision.models import detection
 
 from frcnn.config.settings import TrainSettings
+from frcnn.data.samples import EvalSamples
+from frcnn.datasets.catalog import Catalog
 from frcnn.errors import UserError
-from frcnn.inference.pipeline import build_model
+from frcnn.inference.pipeline import build_model, build_resize
 from frcnn.model.detector import FasterRCNN
 from frcnn.model.pretrained_heads import load_heads
 from frcnn.model.tensor_file import read_tensor_file
 from frcnn.runs.checkpoint import model_weights, read_checkpoint
 from frcnn.shell import short_path
 from frcnn.terminal import say
+from frcnn.training.prototypes import start_from_prototypes
 
 COCO_WEIGHTS = {
     "resnet50_fpn": detection.FasterRCNN_ResNet50_FPN_Weights.COCO_V1,
@@ -32,23 +35,23 @@ _DOWNLOAD_SECONDS = 10
 Weights = dict[str, Tensor]
 
 
-def new_model(
-    settings: TrainSettings, classes: tuple[str, ...], backbone: nn.Module | None, *, load_weights: bool
-) -> FasterRCNN:
-    """Without `load_weights` nothing is read or downloaded: the weights are to come from a checkpoint."""
-    weights = settings.weights if load_weights else None
+def new_model(settings: TrainSettings, train: Catalog, backbone: nn.Module | None) -> FasterRCNN:
+    classes, weights = train.classes, settings.weights
     model = build_model(
-        settings.model,
-        len(classes),
-        load_pretrained=load_weights and not weights,
-        backbone=backbone,
-        seed=settings.seed,
+        settings.model, len(classes), load_pretrained=not weights, backbone=backbone, seed=settings.seed
     )
     if weights:
         load_detector_weights(model, weights, preset=settings.model.name, classes=classes)
-    elif load_weights and settings.model.vit and settings.model.vit.pretrained_heads:
-        load_heads(model, settings.model.plain, classes)
+    elif settings.model.vit and settings.model.vit.pretrained_heads:
+        new_labels = load_heads(model, settings.model.plain, classes)
+        samples = EvalSamples(train, build_resize(settings.model), settings.data.tile, with_loss=True)
+        start_from_prototypes(model, samples, new_labels)
     return model
+
+
+def blank_model(settings: TrainSettings, classes: Sequence[str], backbone: nn.Module | None) -> FasterRCNN:
+    """Nothing is read or downloaded: the weights are to come from a checkpoint."""
+    return build_model(settings.model, len(classes), load_pretrained=False, backbone=backbone, seed=settings.seed)
 
 
 def load_detector_weights(model: FasterRCNN, source: str, *, preset: str, classes: Sequence[str]) -> None:
