@@ -17,6 +17,7 @@ DERIVED = {
     "model.anchor_sizes": [[12, 20], [33, 55], [91, 150]],
     "model.anchor_ratios": [0.5, 1, 2],
 }
+REVIVED = {f"backbone.adapter.mix.{layer}.{kind}" for layer in (0, 1) for kind in ("weight", "bias")}
 
 
 @pytest.fixture
@@ -43,11 +44,14 @@ def test_the_file_is_small():
     assert FILE.stat().st_size < 10_000_000
 
 
-def test_the_model_that_they_were_trained_in_gets_them_unchanged(started):
+def test_the_model_that_they_were_trained_in_gets_them_unchanged_but_for_the_revived_branch(started):
     model, _ = started(as_trained(), heads_card().classes)
     stored = {key.removeprefix("facebook/dinov2-small/"): each.float() for key, each in load_file(FILE).items()}
     heads = {key: each for key, each in model.state_dict().items() if not key.startswith(PUBLISHED)}
-    torch.testing.assert_close(heads, {key: stored[key] for key in heads})
+    assert not heads.pop("backbone.adapter.mix.3.weight").any()
+    torch.testing.assert_close(
+        {key: heads[key] for key in heads.keys() - REVIVED}, {key: stored[key] for key in heads.keys() - REVIVED}
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,9 +63,9 @@ def test_the_model_that_they_were_trained_in_gets_them_unchanged(started):
         pytest.param({"model.vit.name": "facebook/dinov2-base"}, marks=pytest.mark.slow),
     ],
 )
-def test_nothing_is_left_random_whatever_is_derived(started, changes, capsys):
+def test_only_the_revived_branch_is_left_random_whatever_is_derived(started, changes, capsys):
     model, random = started(changes)
-    assert random == set()
+    assert random == REVIVED
     assert "which know 1 of the 2 classes by name" in capsys.readouterr().out
     (found,) = model.detections([torch.zeros(3, 64, 96, dtype=torch.uint8)], [(64, 96)])
     assert found.boxes.isfinite().all()
@@ -99,7 +103,7 @@ def test_a_class_keeps_the_row_of_its_name(started):
 
 def test_a_part_of_another_width_starts_random_and_the_others_do_not(started, capsys):
     _, random = started({"model.roi.width": 64})
-    assert {key.split(".")[1] for key in random} == {"box_head", "box_predictor"}
+    assert {key.split(".")[1] for key in random - REVIVED} == {"box_head", "box_predictor"}
     assert "Left random, since it does not fit: the box head" in " ".join(capsys.readouterr().out.split())
 
 

@@ -24,6 +24,7 @@ from frcnn.terminal import say
 FILE = Path(__file__).with_name("heads.safetensors")
 FIRST_LAYER = "backbone.adapter.reduce.0."  # it reads the tokens, so the file has one for each transformer
 _PYRAMID, _RPN, _PREDICTOR = "backbone.", "rpn.head.", "roi_heads.box_predictor."
+_MIX = "backbone.adapter.mix."
 _PARTS = {
     "pyramid": (_PYRAMID,),
     "proposal head": (_RPN,),
@@ -83,7 +84,7 @@ def load_heads(model: FasterRCNN, settings: Mapping[str, Any], classes: Sequence
     own = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(PUBLISHED)}
     weights = {key.removeprefix(f"{name}/"): tensor.float() for key, tensor in load_file(FILE).items()}
     known = [_row_of(each, card.classes) for each in classes]
-    weights |= _levels(weights, own, settings)
+    weights |= _levels(weights, own, settings) | _revived_mix(own)
     weights |= _anchor_outputs(weights, model.rpn.anchors, settings["strides"])
     weights |= _class_outputs(weights, known, class_agnostic=settings["roi"]["class_agnostic"])
 
@@ -113,6 +114,12 @@ def _levels(weights: Weights, own: Weights, settings: Mapping[str, Any]) -> Weig
                 is_seen = is_same_body and stride == card.strides[0]
                 fitted[lateral] = weights[f"{_PYRAMID}laterals.0.{kind}"] if is_seen else torch.zeros_like(own[lateral])
     return fitted
+
+
+def _revived_mix(own: Weights) -> Weights:
+    """The ReLUs of the adapter's 3×3 branch died in pre-training. It starts anew, and at first adds nothing still."""
+    drawn = {key: tensor for key, tensor in own.items() if key.startswith((f"{_MIX}0.", f"{_MIX}1."))}
+    return drawn | {f"{_MIX}3.weight": torch.zeros_like(own[f"{_MIX}3.weight"])}
 
 
 def _anchor_outputs(weights: Weights, anchors: Anchors, strides: Sequence[int]) -> Weights:
