@@ -1,3 +1,7 @@
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import av
@@ -136,3 +140,15 @@ def test_a_file_without_a_known_suffix_is_taken_for_what_it_holds(tmp_path):
     (tmp_path / "notes.txt").write_text("no video\n" * 200)
     with pytest.raises(VideoError, match=r"notes\.txt"):
         read(tmp_path / "notes.txt")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loader workers are forked only there")
+def test_after_a_frame_was_read_another_thread_can_fork_a_worker(tmp_path):
+    write_video(tmp_path / "a.mp4", range(1))
+    assert read(tmp_path / "a.mp4")[0].upright().size == (64, 48)
+    worker = multiprocessing.get_context("fork").Process(target=os._exit, args=(0,))
+    with ThreadPoolExecutor() as threads:
+        threads.submit(worker.start).result()
+    worker.join(20)
+    worker.kill()
+    assert worker.exitcode == 0

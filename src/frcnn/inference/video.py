@@ -52,7 +52,9 @@ class Frame(NamedTuple):
     orientation: Orientation
 
     def upright(self) -> Image.Image:
-        image: Image.Image = self.stored.to_image()
+        # PyAV would keep a converter for each thread. A forked loader worker hangs when it frees another thread's.
+        converter = import_extra("av", extra="video").video.reformatter.VideoReformatter()
+        image: Image.Image = converter.reformat(self.stored, format="rgb24").to_image()
         mirrored, degrees = self.orientation
         image = ImageOps.mirror(image) if mirrored else image
         return image.rotate(degrees, expand=True) if degrees else image
